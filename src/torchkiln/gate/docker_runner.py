@@ -1,0 +1,110 @@
+"""Runs the gate's jobs on a Docker engine, local or remote."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchkiln.engine import Engine, engine_errors
+from torchkiln.errors import MachineError
+from torchkiln.gate import devices
+from torchkiln.gate.containers import Access, Ended, NotStarted, run_container
+from torchkiln.gate.devices import Card
+from torchkiln.gate.docker_gpus import Survey, access_to, is_emulating, no_access, survey, toolkit_error
+from torchkiln.gate.host_faults import killed_for_memory
+from torchkiln.gate.leftovers import remove_leftovers
+from torchkiln.gate.runner import Gpus, Job, NoGpu, Outcome, Subject
+from torchkiln.matrix.row import Claims
+
+__all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
+
+HELPER_IMAGE = "debian:bookworm-slim"
+NO_SUCH_COMMAND = re.compile(r'exec: ".*": (executable file not found|stat .*(no such file|not a directory))')
+IMAGE_CANNOT_START = re.compile(r'exec: "|unable to find (user|group)|chdir to cwd|Cannot mkdir|uids and gids must be')
+EMULATOR_FAILED = re.compile("qemu: uncaught target signal|rosetta error|exec format error|Illegal instruction")
+CRASHES = (132, 133, 134, 135, 136, 139)  # 128 + SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV
+
+
+def subject_of(engine: Engine, reference: str) -> Subject:
+    """The image that `reference` names now. Its id keeps naming those bytes, whatever happens to the tag."""
+    with engine_errors(f"read the image {reference}"):
+        image = engine.client.api.inspect_image(reference)
+        history = engine.client.api.history(image["Id"])
+    config = image.get("Config") or {}
+    return Subject(
+        reference=image["Id"],
+        platform=f"{image['Os']}/{image['Architecture']}",
+        user=config.get("User") or "",
+        entrypoint=tuple(config.get("Entrypoint") or ()),
+        env=dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
+        labels=config.get("Labels") or {},
+        history=tuple(entry.get("CreatedBy") or "" for entry in reversed(history or [])),
+    )
+
+
+class DockerRunner:
+    def __init__(self, engine: Engine, helper_image: str | None = None) -> None:
+        """`helper_image` is any image with glibc. It is pulled only if the engine accepts a request for a GPU."""
+        self._engine = engine
+        self._helper_image = helper_image or HELPER_IMAGE
+        self._surveyed: Survey | NoGpu | None = None
+
+    def cards(self) -> tuple[Card, ...] | NoGpu:
+        found = self._survey()
+        return found if isinstance(found, NoGpu) else found.cards
+
+    def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
+        if isinstance(self._surveyed, Survey) and any(card.trouble for card in self._surveyed.cards):
+            self._surveyed = None  # a card that was busy then may be free now
+        cards = self.cards()
+        return cards if isinstance(cards, NoGpu) else devices.pick(cards, claims, wanted)
+
+    @contextmanager
+    def hold(self, gpus: Gpus) -> Iterator[None]:
+        with devices.hold(gpus):
+            remove_leftovers(self._engine)  # a killed gate lets go of its lock, but its container keeps the card
+            yield
+
+    def run(self, job: Job) -> Outcome:
+        result = run_container(self._engine, job, self._access(job.gpus))
+        if isinstance(result, NotStarted):
+            return _not_started(job, result.said)
+        if result.out_of_memory and result.exit_code != 0:
+            raise killed_for_memory(result.output)
+        if is_emulating(self._engine) and job.image.platform == "linux/amd64" and _emulator_failed(result):
+            what = "ran out of time" if result.exit_code is None else "crashed"
+            raise MachineError(
+                f"The image {what} under emulation: it is amd64, and the engine is {self._engine.info['Architecture']}.",
+                "That says nothing about the image. Point DOCKER_HOST at an x86_64 engine, or gate it on such a machine.",
+                output=result.output,
+            )
+        return Outcome(result.exit_code, result.output)
+
+    def _survey(self) -> Survey | NoGpu:
+        if self._surveyed is None:
+            self._surveyed = survey(self._engine, self._helper_image)
+        return self._surveyed
+
+    def _access(self, gpus: Gpus | None) -> Access:
+        if gpus is None:
+            return no_access(self._engine)
+        found = self._survey()
+        if isinstance(found, NoGpu):
+            raise MachineError(found.reason, found.hint)
+        cards = devices.named(found.cards, gpus.ids) if gpus.ids else found.cards[: gpus.count]
+        # Under WSL, "all" is the only name that there is.
+        return access_to(self._engine, found.route, None if len(cards) == len(found.cards) else cards)
+
+
+def _not_started(job: Job, said: str) -> Outcome:
+    """What a shell would answer where the image is at fault, and an error where the machine is."""
+    if NO_SUCH_COMMAND.search(said):
+        return Outcome(127, said)
+    if IMAGE_CANNOT_START.search(said):
+        return Outcome(126, said)
+    if job.gpus and re.search("nvidia|gpu|CDI|hook", said):
+        raise toolkit_error(said)
+    raise MachineError(f"Docker could not start a container: {said}", "Check the engine with `torchkiln doctor`.")
+
+
+def _emulator_failed(result: Ended) -> bool:
+    return result.exit_code is None or result.exit_code in CRASHES or bool(EMULATOR_FAILED.search(result.output))

@@ -1,0 +1,130 @@
+"""Failures that belong to the machine, whichever runner met them. None is recorded against an image."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from torchkiln.errors import MachineError
+from torchkiln.gate.runner import Outcome
+from torchkiln.matrix import compat
+
+NEEDED_MIB = 1024
+FREE_THE_CARD = "Wait for the card's other work (`nvidia-smi` lists it), or name another with `gpu` or TORCHKILN_GPU."
+CHECK_THE_HOST = (
+    "The fault is the host's, and the image has not been judged. Check that `nvidia-smi` works there, and then "
+    "`docker run --rm --gpus all debian:bookworm-slim nvidia-smi`, or the node's device plugin on Kubernetes."
+)
+
+KILLED = re.compile(r"Signal 9 \(SIGKILL\)|Killed signal terminated program|killed by signal: Killed")
+CARD_FULL = re.compile(
+    "CUDA out of memory|CUDA error: out of memory|Cuda failure.*out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED"
+)
+CARD_BUSY = re.compile("busy or unavailable")
+CARD_BROKEN = re.compile("uncorrectable (ECC|NVLink) error|GPU has fallen off the bus")
+WANTS_NEWER_DRIVER = re.compile(
+    "driver on your system is too old|driver version is insufficient|compiled with an unsupported toolchain"
+    "|not supported in the installed CUDA driver"
+)
+
+
+class SeenCard(BaseModel, frozen=True):
+    name: str
+    capability: tuple[int, int]
+    free_mib: int | None = None
+
+
+class Evidence(BaseModel, frozen=True):
+    """What inside/witness.py found in a container like the one that failed, without torch."""
+
+    device_files: tuple[str, ...] = ()
+    driver: str | None = None  # the path of the host's libcuda
+    driver_cuda: tuple[int, int] | None = None  # the newest CUDA that it knows
+    error: str | None = None  # the name of the driver's own error
+    cards: tuple[SeenCard, ...] = ()
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an image asks of the machine."""
+
+    gpus: int
+    cuda: str | None
+    archs: tuple[str, ...]
+
+
+def nothing_arrived(what: str, *, output: str = "") -> MachineError:
+    return MachineError(
+        f"The request for a GPU was accepted, but no {what} arrived in the container.", CHECK_THE_HOST, output=output
+    )
+
+
+def killed_for_memory(output: str) -> MachineError:
+    return MachineError(
+        "The container was killed, as happens when the machine runs out of memory.",
+        "Give the engine or the pod 4 GB of memory or more, or run fewer rows at once.",
+        output=output,
+    )
+
+
+def cards_that_work(archs: Iterable[str]) -> str:
+    names = compat.gpus_for(archs)
+    return f"It runs on: {', '.join(names)}." if names else ""
+
+
+def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
+    """Raises if a job's failure is the machine's on its face."""
+    output = outcome.output
+    if outcome.exit_code == 137 or KILLED.search(output):
+        raise killed_for_memory(output)
+    if "No space left on device" in output:
+        raise MachineError("The container ran out of disk.", "Free some with `torchkiln clean`.", output=output)
+    if on_gpu and CARD_FULL.search(output):
+        raise MachineError("The GPU ran out of memory.", FREE_THE_CARD, output=output)
+    if on_gpu and CARD_BUSY.search(output):
+        raise MachineError("The GPU is busy, and admits no other process.", FREE_THE_CARD, output=output)
+    if on_gpu and (broken := CARD_BROKEN.search(output)):
+        raise MachineError(f"The GPU failed: {broken[0]}.", "Name another card with `gpu`.", output=output)
+
+
+def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
+    """Raises unless working cards arrived that this image should have been able to use."""
+    if not evidence.device_files:
+        raise nothing_arrived("device", output=output)
+    if evidence.driver is None:
+        raise nothing_arrived("driver", output=output)
+    if evidence.error in ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE"):
+        raise MachineError(f"The GPU is full or busy ({evidence.error}).", FREE_THE_CARD, output=output)
+    if evidence.error:
+        raise MachineError(
+            f"The host's driver fails even without torch: {evidence.error}.", CHECK_THE_HOST, output=output
+        )
+    if len(evidence.cards) < needs.gpus:
+        message = f"Only {len(evidence.cards)} of the {needs.gpus} GPUs that were asked for arrived in the container."
+        raise MachineError(message, CHECK_THE_HOST, output=output)
+
+    if needs.cuda and evidence.driver_cuda and _too_old(evidence.driver_cuda, needs.cuda, output):
+        driver = compat.toolkit_driver(needs.cuda)
+        raise MachineError(
+            "The host's driver goes up to CUDA {}.{}, too old for this image's {}.".format(
+                *evidence.driver_cuda, needs.cuda
+            ),
+            f"Use a host with {f'driver {driver} or later' if driver else f'a driver for CUDA {needs.cuda}'}.",
+            output=output,
+        )
+    for card in evidence.cards:
+        if needs.archs and not compat.runs_on(needs.archs, card.capability):
+            raise MachineError(
+                "This image's torch has no kernels for the host's {} (sm_{}{}).".format(card.name, *card.capability),
+                f"{cards_that_work(needs.archs)} If it must run on this card, add the card to `target_gpus`.".strip(),
+                output=output,
+            )
+        if card.free_mib is not None and card.free_mib < NEEDED_MIB:
+            raise MachineError(f"The {card.name} has only {card.free_mib} MiB free.", FREE_THE_CARD, output=output)
+
+
+def _too_old(driver_cuda: tuple[int, int], cuda: str, output: str) -> bool:
+    """Within one major version an older driver mostly works, so there it takes CUDA's own complaint."""
+    wanted = tuple(int(part) for part in re.findall(r"\d+", cuda)[:2])
+    return driver_cuda < wanted and (driver_cuda[0] < wanted[0] or bool(WANTS_NEWER_DRIVER.search(output)))
