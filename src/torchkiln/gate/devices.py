@@ -84,13 +84,13 @@ def mismatch(card: Card, claims: Claims) -> NoGpu | None:
     if claims.cuda is None:
         return None
     floor = compat.min_driver(claims.cuda)
-    if floor and _numbers(card.driver) and _numbers(card.driver) < _numbers(floor):
+    if floor and () < compat.numbers(card.driver) < compat.numbers(floor):
         return NoGpu(
             f"The host's driver, {card.driver}, is too old for CUDA {claims.cuda}.",
             f"It needs driver {floor} or later.",
         )
     # A row that targets this card may bring a torch of its own, and inspection holds it to that.
-    if claims.torch is None or card.capability is None or card.capability in map(_capability, claims.target_gpus):
+    if claims.torch is None or card.capability is None or _is_target(card, claims):
         return None
     if compat.can_run(claims.torch, claims.cuda, card.capability) is False:
         return NoGpu(
@@ -117,7 +117,7 @@ def named(cards: Sequence[Card], wanted: Sequence[str]) -> tuple[Card, ...]:
 
 
 def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str]) -> Gpus | NoGpu:
-    """Every wanted card that suits. With no wish, the one suitable card that is the most free."""
+    """Every wanted card that suits. With no wish, one that suits: a target of the row if there is one, and free."""
     mismatches = {card: mismatch(card, claims) for card in (named(cards, wanted) if wanted else cards)}
     suitable = [card for card, why in mismatches.items() if why is None]
     if not suitable:
@@ -133,7 +133,8 @@ def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str]) -> Gpus |
     if troubled and (wanted or troubled == suitable):
         raise MachineError(" ".join(f"{card} {card.trouble}." for card in troubled), FREE_THE_CARD)
     if not wanted:
-        suitable = [min(suitable, key=lambda card: (card in troubled, held[card], -(card.free_memory or 0)))]
+        usable = sorted((card for card in suitable if card not in troubled), key=lambda card: -(card.free_memory or 0))
+        suitable = [min(usable, key=lambda card: (not _is_target(card, claims), held[card]))]
     return Gpus(len(suitable), tuple(card.uuid for card in suitable))
 
 
@@ -169,6 +170,10 @@ def choose(found: Gpus | NoGpu, *, require_gpu: bool, allow_cpu: bool, publishin
     raise MachineError(f"{found.reason} {refusal}", "\n".join(filter(None, lines)))
 
 
+def _is_target(card: Card, claims: Claims) -> bool:
+    return card.capability in map(_capability, claims.target_gpus)
+
+
 def _lock(uuid: str) -> BaseFileLock:
     return FileLock(state_dir("gpus") / (re.sub(r"[^\w-]", "_", uuid) + ".lock"))
 
@@ -186,7 +191,3 @@ def _capability(gpu: str) -> tuple[int, int] | None:
         return compat.capability(gpu)
     except ConfigError:
         return None
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version))

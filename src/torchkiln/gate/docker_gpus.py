@@ -35,7 +35,7 @@ TOOLKIT_HINTS = {
     "libnvidia-ml.so.1: cannot open|driver not loaded": (
         "The toolkit is installed but NVIDIA's driver is not. Install it: `nvidia-smi` must work on the host."
     ),
-    "file exists": "This host's toolkit refuses images that hold driver files. Update it, or take them out of the image.",
+    "file exists": "This host's toolkit refuses an image that holds driver files. Update it, or remove them.",
     "CDI": "Write the CDI specification again: `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
 }
 
@@ -154,6 +154,7 @@ def _pulled(engine: Engine, reference: str) -> Subject:
 def _ask_cards(engine: Engine, route: Route, helper: Subject) -> tuple[Card, ...]:
     # The toolkit brings nvidia-smi with it. What the helper image demands of the driver is beside the point.
     env = {"NVIDIA_DRIVER_CAPABILITIES": "utility", "NVIDIA_DISABLE_REQUIRE": "1"}
+    output = ""
     for command in smi_queries():
         result = run_container(
             engine, Job(helper, command, ASKING_SECONDS, env=env, user="0"), access_to(engine, route)
@@ -163,8 +164,9 @@ def _ask_cards(engine: Engine, route: Route, helper: Subject) -> tuple[Card, ...
                 raise nothing_arrived("driver")
             raise toolkit_error(result.said)
         # One dead card makes nvidia-smi fail, and leaves the others usable.
-        if cards := read_cards(result.output):
+        output = result.output
+        if cards := read_cards(output):
             return cards
-        if "not a valid field" not in result.output:
+        if "not a valid field" not in output:
             break
-    raise nothing_arrived("device", output=result.output)
+    raise nothing_arrived("device", output=output)

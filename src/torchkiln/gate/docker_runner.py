@@ -27,8 +27,8 @@ CRASHES = (132, 133, 134, 135, 136, 139)  # 128 + SIGILL, SIGTRAP, SIGABRT, SIGB
 def subject_of(engine: Engine, reference: str) -> Subject:
     """The image that `reference` names now. Its id keeps naming those bytes, whatever happens to the tag."""
     with engine_errors(f"read the image {reference}"):
-        image = engine.client.api.inspect_image(reference)
-        history = engine.client.api.history(image["Id"])
+        found = engine.client.images.get(reference)
+        image, history = found.attrs, found.history()
     config = image.get("Config") or {}
     return Subject(
         reference=image["Id"],
@@ -72,9 +72,10 @@ class DockerRunner:
             raise killed_for_memory(result.output)
         if is_emulating(self._engine) and job.image.platform == "linux/amd64" and _emulator_failed(result):
             what = "ran out of time" if result.exit_code is None else "crashed"
+            engine = self._engine.info["Architecture"]
             raise MachineError(
-                f"The image {what} under emulation: it is amd64, and the engine is {self._engine.info['Architecture']}.",
-                "That says nothing about the image. Point DOCKER_HOST at an x86_64 engine, or gate it on such a machine.",
+                f"The image {what} under emulation: it is amd64, and the engine is {engine}.",
+                "That says nothing about the image. Run this on an x86_64 machine, or point DOCKER_HOST at one.",
                 output=result.output,
             )
         return Outcome(result.exit_code, result.output)

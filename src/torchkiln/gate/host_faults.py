@@ -42,7 +42,7 @@ class Evidence(BaseModel, frozen=True):
     driver: str | None = None  # the path of the host's libcuda
     driver_cuda: tuple[int, int] | None = None  # the newest CUDA that it knows
     error: str | None = None  # the name of the driver's own error
-    cards: tuple[SeenCard, ...] = ()
+    cards: tuple[SeenCard, ...] | None = None  # None if the driver could not be asked
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
         raise MachineError(
             f"The host's driver fails even without torch: {evidence.error}.", CHECK_THE_HOST, output=output
         )
-    if len(evidence.cards) < needs.gpus:
+    if evidence.cards is not None and len(evidence.cards) < needs.gpus:
         message = f"Only {len(evidence.cards)} of the {needs.gpus} GPUs that were asked for arrived in the container."
         raise MachineError(message, CHECK_THE_HOST, output=output)
 
@@ -113,7 +113,7 @@ def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
             f"Use a host with {f'driver {driver} or later' if driver else f'a driver for CUDA {needs.cuda}'}.",
             output=output,
         )
-    for card in evidence.cards:
+    for card in evidence.cards or ():
         if needs.archs and not compat.runs_on(needs.archs, card.capability):
             raise MachineError(
                 "This image's torch has no kernels for the host's {} (sm_{}{}).".format(card.name, *card.capability),
@@ -126,5 +126,5 @@ def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
 
 def _too_old(driver_cuda: tuple[int, int], cuda: str, output: str) -> bool:
     """Within one major version an older driver mostly works, so there it takes CUDA's own complaint."""
-    wanted = tuple(int(part) for part in re.findall(r"\d+", cuda)[:2])
+    wanted = compat.numbers(cuda)[:2]
     return driver_cuda < wanted and (driver_cuda[0] < wanted[0] or bool(WANTS_NEWER_DRIVER.search(output)))

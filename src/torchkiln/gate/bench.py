@@ -1,0 +1,73 @@
+"""The image on its runner: how the steps after inspection start programs in it, and read what they say."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchkiln.gate.runner import FILES_DIR, Gpus, Job, Outcome, Runner, Subject
+
+GREETING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Bench:
+    runner: Runner
+    image: Subject
+    timeout: float
+    python: tuple[str, ...] = ("python",)
+    through_entrypoint: bool = False
+    gpus: Gpus | None = None
+
+    def run_python(self, *arguments: str, files: Mapping[str, bytes], env: Mapping[str, str] | None = None) -> Outcome:
+        return self._run((*self.python, *arguments), files, env or {})
+
+    def run_shell(self, script: bytes, files: Mapping[str, bytes] | None = None) -> Outcome:
+        """The exit code is the script's own, and 126 if the script never came to an end by itself."""
+        command: tuple[str, ...] = ("sh", f"{FILES_DIR}/shell.sh")
+        if self.through_entrypoint and re.fullmatch("-[a-z]*c", "".join(self.image.entrypoint[-1:])):
+            command = (" ".join(command),)  # the entrypoint is `bash -lc` or the like
+        outcome = self._run(command, {**inside("shell.sh"), "script.sh": script, **(files or {})}, {})
+        status = told(outcome.output, "GATE_EXIT")
+        if status is not None and status.isdecimal():
+            return Outcome(int(status), without_markers(outcome.output, "GATE_EXIT"))
+        return replace(outcome, exit_code=126) if outcome.exit_code == 0 else outcome
+
+    def behind_entrypoint(self) -> "Bench":
+        """Goes through the image's entrypoint from now on, if it has one that runs what it is given."""
+        if not self.image.entrypoint:
+            return self
+        through = replace(self, through_entrypoint=True)
+        greeting = replace(through, timeout=min(self.timeout, GREETING_SECONDS)).run_shell(b"true")
+        return through if greeting.exit_code == 0 else replace(self, through_entrypoint=False)
+
+    def _run(self, command: tuple[str, ...], files: Mapping[str, bytes], env: Mapping[str, str]) -> Outcome:
+        job = Job(self.image, command, self.timeout, files, self.gpus, env, through_entrypoint=self.through_entrypoint)
+        return self.runner.run(job)
+
+    def ending(self, outcome: Outcome) -> str:
+        """Completes "The test ..." for a job that failed."""
+        if outcome.exit_code is None:
+            return f"did not finish within the `timeout` of {self.timeout:g} s"
+        return f"ended with exit code {outcome.exit_code}"
+
+
+def inside(*names: str) -> dict[str, bytes]:
+    """The gate's own programs, ready for a job."""
+    return {name: portable_bytes(Path(__file__).with_name("inside") / name) for name in names}
+
+
+def portable_bytes(path: Path) -> bytes:
+    """A file as it was committed, though git may have checked it out with CRLF."""
+    content = path.read_bytes()
+    return content if path.suffix == ".gz" else content.replace(b"\r\n", b"\n")
+
+
+def told(output: str, marker: str) -> str | None:
+    """What follows the last such marker on its line. Another stream's unfinished line may come before it."""
+    found: list[str] = re.findall(rf"{marker} (.*)", output)
+    return found[-1].strip() if found else None
+
+
+def without_markers(output: str, marker: str) -> str:
+    return re.sub(rf"\n?^{marker} .*\n?", "", output, flags=re.MULTILINE)

@@ -1,0 +1,178 @@
+"""The gate: inspect, train, compile, test. It is the same on every runner."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from torchkiln.errors import ImageError, MachineError
+from torchkiln.gate.bench import Bench
+from torchkiln.gate.findings import Finding
+from torchkiln.gate.host_faults import blame_from_output
+from torchkiln.gate.identity import gate_id
+from torchkiln.gate.inspection import Contents, inspect
+from torchkiln.gate.runner import Gpus, NoGpu, Runner, Subject
+from torchkiln.gate.toolchain import try_toolchain
+from torchkiln.gate.training import Training, train
+from torchkiln.matrix.check_names import UNWAIVABLE
+from torchkiln.matrix.row import Claims
+from torchkiln.progress import Progress, Step
+
+__all__ = ["Training", "Verdict", "gate_id", "run_gate"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    contents: Contents
+    findings: tuple[Finding, ...]
+    training: Training | None
+    not_run: tuple[str, ...]  # what this run had to leave out, such as "gpu_test: pytest -m gpu"
+    failure: str = ""
+    hint: str = ""
+    output: str = ""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.training is not None and self.training.on_gpu
+
+
+def run_gate(
+    runner: Runner,
+    image: Subject,
+    claims: Claims,
+    *,
+    device: Callable[[Claims], Gpus | NoGpu] | None,
+    timeout: int,
+    progress: Progress,
+    strict: bool = False,
+) -> Verdict:
+    """An image that fails gets a verdict that says so. A fault of the machine raises MachineError.
+
+    `device` says where to train, and is asked only if the image needs a GPU. Without it there is no training,
+    and so none of the user's tests.
+    """
+    gate = _Gate(Bench(runner, image, timeout), claims, progress, strict)
+    try:
+        gate.inspect()
+        if device is None:
+            gate.compile()
+            gate.leave_the_rest()
+        else:
+            with ExitStack() as cards:
+                gate.train(device, cards)
+                gate.compile()
+                gate.test()
+    except ImageError as error:
+        return replace(gate.verdict, failure=error.message, hint=error.hint, output=error.output)
+    return replace(gate.verdict, passed=True)
+
+
+class _Gate:
+    """The steps of one run. Each adds to the verdict, and raises ImageError if the image fails it."""
+
+    def __init__(self, bench: Bench, claims: Claims, progress: Progress, strict: bool) -> None:
+        self.bench = bench
+        self.claims = claims
+        self.progress = progress
+        self.strict = strict
+        self.verdict = Verdict(False, Contents(), (), None, ())
+
+    def inspect(self) -> None:
+        with self.progress.step("inspect") as step:
+            found = inspect(self.bench.runner, self.bench.image, self.claims, self.bench.timeout)
+            self.verdict = replace(self.verdict, contents=found.contents)
+            step.summary = found.contents.summary
+            self._judge(found.findings)
+            self.bench = replace(self.bench, python=found.python, through_entrypoint=found.through_entrypoint)
+            if self.claims.flavor == "manylinux":
+                self.bench = self.bench.behind_entrypoint()
+        held = found.contents
+        self.claims = replace(self.claims, torch=self.claims.torch or held.torch, cuda=self.claims.cuda or held.cuda)
+
+    def train(self, device: Callable[[Claims], Gpus | NoGpu], cards: ExitStack) -> None:
+        if self.claims.flavor == "manylinux":
+            return
+        found = device(self.claims) if self.claims.needs_gpu else None
+        if isinstance(found, NoGpu):
+            why = " ".join(filter(None, [found.reason, found.hint]))
+            self.progress.warn(f"Training on the CPU, so this image is not tested on a GPU. {why}")
+        with self.progress.step("train") as step:
+            if isinstance(found, Gpus):
+                cards.enter_context(self.bench.runner.hold(found))
+                self.bench = replace(self.bench, gpus=found)
+            training = train(self.bench, self.claims, self.verdict.contents)
+            self.verdict = replace(self.verdict, training=training)
+            step.summary = f"{training.accuracy:.1%} on {training.device}"
+
+    def compile(self) -> None:
+        if self.claims.flavor == "runtime" or self.claims.cuda == "cpu":
+            return
+        with self.progress.step("compile") as step:
+            tried = try_toolchain(self.bench, self.claims)
+            _log(step, tried.output)
+            held = self.verdict.contents
+            contents = replace(held, nvcc=tried.nvcc or held.nvcc, glibc=tried.glibc or held.glibc)
+            self.verdict = replace(self.verdict, contents=contents)
+            self._judge(tried.findings, tried.output)
+            step.summary = tried.summary
+        if self.claims.flavor == "devel" and not self.bench.gpus:
+            self._leave_out("running the CUDA extension")
+
+    def test(self) -> None:
+        tests = [("test", command) for command in self.claims.tests]
+        if self.bench.gpus:
+            tests += [("gpu_test", command) for command in self.claims.gpu_tests]
+        else:
+            self._leave_out(*(f"gpu_test: {command}" for command in self.claims.gpu_tests))
+        if not tests:
+            return
+        with self.progress.step("test") as step:
+            for key, command in tests:
+                self._run_test(key, command, step)
+            step.summary = f"{len(tests)} passed"
+
+    def leave_the_rest(self) -> None:
+        if self.claims.flavor != "manylinux":
+            self._leave_out("training")
+        self._leave_out(*(f"test: {command}" for command in self.claims.tests))
+        self._leave_out(*(f"gpu_test: {command}" for command in self.claims.gpu_tests))
+
+    def _run_test(self, key: str, command: str, step: Step) -> None:
+        outcome = self.bench.run_shell(command.replace("\r\n", "\n").encode())
+        _log(step, outcome.output)
+        if outcome.exit_code == 0:
+            return
+        blame_from_output(outcome, on_gpu=self.bench.gpus is not None)
+        # Inspection has found kernels for every target, so this card is none of them.
+        if self.bench.gpus and self.claims.target_gpus and "no kernel image is available" in outcome.output:
+            raise MachineError(
+                f"This `{key}` needs kernels that were not built for the host's card: {command}",
+                f"Test on one of `target_gpus` ({', '.join(self.claims.target_gpus)}), or add this card to them.",
+                output=outcome.output,
+            )
+        hint = "It runs in the image, as the image's user, with no network and none of this machine's files."
+        raise ImageError(f"This `{key}` {self.bench.ending(outcome)}: {command}", hint, output=outcome.output)
+
+    def _leave_out(self, *what: str) -> None:
+        self.verdict = replace(self.verdict, not_run=self.verdict.not_run + what)
+
+    def _judge(self, findings: tuple[Finding, ...], output: str = "") -> None:
+        excused = set(self.claims.waive) - UNWAIVABLE
+        findings = tuple(replace(finding, waived=finding.check in excused) for finding in findings)
+        self.verdict = replace(self.verdict, findings=self.verdict.findings + findings)
+        failing = [finding for finding in findings if not finding.waived and (self.strict or finding.level == "error")]
+        names = list(dict.fromkeys(finding.check for finding in failing))
+        if not names:
+            return
+        hint = ""
+        if waivable := [name for name in names if name not in UNWAIVABLE]:
+            line = f"waive = {json.dumps([*self.claims.waive, *waivable])}"
+            hint = f"To accept {', '.join(waivable)} for this row, put this in its table:\n  {line}"
+        count = f"{len(names)} checks" if len(names) > 1 else "a check"
+        raise ImageError(f"The image failed {count}: {', '.join(names)}.", hint, output=output)
+
+
+def _log(step: Step, output: str) -> None:
+    for line in output.splitlines():
+        step.log(line)

@@ -1,0 +1,83 @@
+"""Proves the compilers of a `devel` or a `manylinux` image by using them."""
+
+import re
+from dataclasses import dataclass
+
+from torchkiln.gate.bench import Bench, inside, told, without_markers
+from torchkiln.gate.findings import Finding
+from torchkiln.gate.host_faults import blame_from_output
+from torchkiln.gate.runner import FILES_DIR, Outcome
+from torchkiln.matrix import compat
+from torchkiln.matrix.row import Claims
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    findings: tuple[Finding, ...]
+    summary: str
+    nvcc: str | None
+    glibc: str | None
+    output: str
+
+
+def try_toolchain(bench: Bench, claims: Claims) -> Toolchain:
+    if claims.flavor == "manylinux":
+        what = "library"
+        outcome = bench.run_shell(inside("library.sh")["library.sh"], inside("kernel.cu"))
+    else:
+        what = "extension"
+        arguments = [f"{FILES_DIR}/extension.py", *(["--run"] if bench.gpus else [])]
+        outcome = bench.run_python(*arguments, files=inside("extension.py", "binding.cpp", "kernel.cu"))
+
+    nvcc = _version(r"release (\d+\.\d+)", told(outcome.output, "GATE_NVCC"))
+    glibc = _version(r"glibc (\d+\.\d+)", told(outcome.output, "GATE_GLIBC"))
+    ran_on = told(outcome.output, "GATE_RAN")
+    findings = _nvcc_findings(nvcc, claims) if nvcc else []
+    if outcome.exit_code != 0 or not (nvcc and told(outcome.output, "GATE_BUILT")) or (bench.gpus and not ran_on):
+        blame_from_output(outcome, on_gpu=bench.gpus is not None)
+        findings.append(_compile_finding(bench, outcome, what, nvcc))
+    summary = f"nvcc {nvcc} built a CUDA {what}"
+    summary += f", which ran on {ran_on}" if ran_on else f", on glibc {glibc}" if glibc else ""
+    return Toolchain(tuple(findings), summary, nvcc, glibc, without_markers(outcome.output, "GATE_[A-Z]+"))
+
+
+def _version(pattern: str, text: str | None) -> str | None:
+    match = re.search(pattern, text or "")
+    return match[1] if match else None
+
+
+def _nvcc_findings(nvcc: str, claims: Claims) -> list[Finding]:
+    if claims.cuda is None or compat.numbers(nvcc) == compat.numbers(claims.cuda)[:2]:
+        return []
+    seen = f"nvcc is from CUDA {nvcc}, but the image should hold CUDA {claims.cuda}."
+    fix = f"Start from a base with the CUDA {claims.cuda} toolkit, or put that one first on PATH and in CUDA_HOME."
+    if claims.flavor == "devel" and compat.numbers(nvcc)[:1] == compat.numbers(claims.cuda)[:1]:
+        return [Finding("nvcc-version", "warning", f"{seen} torch accepts that; some extensions do not.", fix)]
+    return [Finding("nvcc-version", "error", seen, fix)]
+
+
+def _compile_finding(bench: Bench, outcome: Outcome, what: str, nvcc: str | None) -> Finding:
+    output = outcome.output
+    if told(output, "GATE_NVCC") == "missing":
+        fix = "Start from a base with the CUDA toolkit, and set PATH and CUDA_HOME to it."
+        return Finding("cuda-compile", "error", "The image has no nvcc where a build would look for it.", fix)
+
+    cause = re.search(r"^.*(\berror:|\bfatal\b|Error: |cannot find -l|undefined (reference|symbol)).*", output, re.M)
+    step = "Running" if told(output, "GATE_BUILT") else "Building"
+    if outcome.exit_code is None or not cause:
+        seen = f"{step} a small CUDA {what} {bench.ending(outcome)}."
+    else:
+        seen = f"{step} a small CUDA {what} failed: {cause[0].strip()[:300]}"
+
+    if re.search("unsupported GNU version|greater than the maximum required version", output):
+        newest = compat.max_gcc(nvcc) if nvcc else None
+        fix = (
+            f"Make {f'g++ {newest} or older' if newest else 'an older g++'} the default: this nvcc refuses a newer one."
+        )
+    elif re.search("Unsupported gpu architecture|Unknown CUDA arch", output):
+        fix = "Set TORCH_CUDA_ARCH_LIST to architectures that this nvcc and this torch know."
+    elif header := re.search(r"fatal error: (\S+): No such file", output):
+        fix = f"Install the development package that holds {header[1]}."
+    else:
+        fix = "The image needs nvcc, a g++ that it accepts, and the toolkit's headers and libraries."
+    return Finding("cuda-compile", "error", seen, fix)

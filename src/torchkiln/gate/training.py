@@ -1,0 +1,144 @@
+"""Trains on MNIST in the image, and believes only a report that holds up."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ValidationError
+
+from torchkiln.errors import ImageError, MachineError
+from torchkiln.files import shipped
+from torchkiln.gate.bench import Bench, inside, portable_bytes, told
+from torchkiln.gate.host_faults import CHECK_THE_HOST, Evidence, Needs, blame_from_evidence, blame_from_output
+from torchkiln.gate.inspection import Contents
+from torchkiln.gate.runner import FILES_DIR, Outcome
+from torchkiln.matrix.compat import numbers
+from torchkiln.matrix.row import Claims
+
+MIN_ACCURACY = 0.95
+DIGITS = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+
+
+@dataclass(frozen=True)
+class Training:
+    on_gpu: bool
+    device: str
+    accuracy: float
+    seconds: float
+
+
+class Report(BaseModel, frozen=True, strict=True):
+    """The line that train/mnist.py prints under --json."""
+
+    ok: bool
+    error: str | None
+    message: str
+    device_type: str
+    devices: tuple[str, ...]
+    world_size: int
+    backend: str | None
+    accuracy: float
+    seconds: float
+    torch: str
+    cuda: str | None
+    python: str
+
+
+def training_files() -> dict[str, bytes]:
+    return {name: portable_bytes(shipped("train") / name) for name in ("mnist.py", *DIGITS)}
+
+
+def train(bench: Bench, claims: Claims, contents: Contents) -> Training:
+    """Raises ImageError if the image is at fault, and MachineError if the machine is."""
+    outcome = _launch(bench)
+    report = _read_report(outcome.output)
+    if report is None or not report.ok or outcome.exit_code != 0:
+        raise _failure(bench, outcome, report, Needs(_ranks(bench), claims.cuda, contents.archs))
+    if objection := _objection(report, bench, claims):
+        raise ImageError(objection, output=outcome.output)
+    names = list(dict.fromkeys(report.devices))
+    device = f"{report.world_size} × {names[0]}" if report.world_size > 1 and len(names) == 1 else ", ".join(names)
+    return Training(bench.gpus is not None, device, report.accuracy, report.seconds)
+
+
+def launcher(ranks: int) -> tuple[str, ...]:
+    """torchrun as torch 1.9 spells it too. The ranks meet on loopback, as the container has no other network."""
+    return (
+        *("-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}", "--max_restarts=0"),
+        *("--master_addr=127.0.0.1", "--master_port=29500"),
+    )
+
+
+def _ranks(bench: Bench) -> int:
+    return bench.gpus.count if bench.gpus else 1
+
+
+def _launch(bench: Bench) -> Outcome:
+    arguments = [f"{FILES_DIR}/mnist.py", "--json", f"--min-accuracy={MIN_ACCURACY}"]
+    if _ranks(bench) > 1:
+        arguments = [*launcher(_ranks(bench)), *arguments, "--backend=nccl"]
+        env = {"NCCL_SOCKET_IFNAME": "lo"}
+    else:
+        arguments += [] if bench.gpus else ["--no-cuda"]
+        env = {"WORLD_SIZE": "1", "RANK": "0"}  # an image made for a cluster may set others
+    return bench.run_python(*arguments, files=training_files(), env=env)
+
+
+def _read_report(output: str) -> Report | None:
+    try:
+        return Report.model_validate_json(told(output, "MNIST_REPORT") or "")
+    except ValidationError:
+        return None
+
+
+def _objection(report: Report, bench: Bench, claims: Claims) -> str:
+    """What is wrong with a report that calls itself a pass."""
+    asked = "cuda" if bench.gpus else "cpu"
+    if report.device_type != asked:
+        return f"Training was asked of {asked}, but ran on {report.device_type}."
+    if not MIN_ACCURACY <= report.accuracy <= 1:
+        return f"Training reached {report.accuracy:.1%}, and the gate asks for {MIN_ACCURACY:.0%}."
+    if report.world_size != _ranks(bench) or len(report.devices) != _ranks(bench):
+        return f"Training was given {_ranks(bench)} devices, but used {min(report.world_size, len(report.devices))}."
+    if _ranks(bench) > 1 and report.backend != "nccl":
+        return f"The GPUs trained together over {report.backend}, not NCCL."
+    for name, claimed, seen in [
+        ("torch", claims.torch, report.torch),
+        ("CUDA", claims.cuda, report.cuda or "cpu"),
+        ("Python", claims.python, report.python),
+    ]:
+        if claimed and not _agrees(claimed, seen):
+            return f"Training ran with {name} {seen}, but the image should hold {claimed}."
+    return ""
+
+
+def _agrees(claimed: str, seen: str) -> bool:
+    """As far as both go: 3.10 agrees with 3.10.15, and not with 3.1."""
+    if not numbers(claimed) or not numbers(seen):
+        return claimed == seen
+    return all(ours == theirs for ours, theirs in zip(numbers(claimed), numbers(seen), strict=False))
+
+
+def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs) -> ImageError:
+    blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    hint = ""
+    # A model that came as far as a poor accuracy had its GPU.
+    if bench.gpus and not (report and report.error == "accuracy"):
+        blame_from_evidence(_evidence(bench, outcome), needs, outcome.output)
+        hint = "The GPU and its driver did reach the container, so the fault is in the image."
+    if report and not report.ok:
+        message = "Training failed: " + report.message.partition("\n")[0]
+    elif outcome.exit_code == 0:
+        message = "Training ended without its report, so nothing shows that it ran."
+    else:
+        message = f"Training {bench.ending(outcome)}."
+    return ImageError(message, hint, output=outcome.output)
+
+
+def _evidence(bench: Bench, failed: Outcome) -> Evidence:
+    env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
+    outcome = bench.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env)
+    try:
+        return Evidence.model_validate_json(told(outcome.output, "GPU_EVIDENCE") or "")
+    except ValidationError:
+        # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
+        message = "Training failed, and with a GPU the container could not even say what it had been given."
+        raise MachineError(message, CHECK_THE_HOST, output=f"{failed.output}\n{outcome.output}") from None
