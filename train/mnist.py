@@ -20,12 +20,14 @@ import sys
 import time
 import traceback
 import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 RANK = int(os.environ.get("RANK") or 0)
@@ -138,12 +140,19 @@ def choose_device(no_cuda: bool) -> torch.device:
 
 
 def network() -> nn.Module:
-    # GroupNorm keeps no running statistics, so ranks have only their gradients to agree on.
     return nn.Sequential(
-        *(nn.Conv2d(1, 16, 5, stride=2, padding=2), nn.GroupNorm(4, 16), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 5, padding=1), nn.MaxPool2d(2), nn.GroupNorm(4, 32), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(32 * 6 * 6, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 10)),
+        *(nn.Conv2d(1, 16, 5, stride=2, padding=2), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 5, stride=2, padding=1), nn.BatchNorm2d(32), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(64 * 2 * 2, 10), nn.LogSoftmax(1)),
     )
+
+
+def distort(images: Tensor) -> Tensor:
+    """Moves, turns and stretches each image a little, which makes up for having so few."""
+    matrices = torch.eye(2, 3) + 0.3 * (torch.rand(len(images), 2, 3) - 0.5)
+    grid = F.affine_grid(matrices.to(images.device), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, align_corners=False)
 
 
 def open_tensorboard(folder: str | None) -> Any:
@@ -157,49 +166,52 @@ def open_tensorboard(folder: str | None) -> Any:
     return SummaryWriter(folder)
 
 
-def train(model: nn.Module, images: Tensor, labels: Tensor, args: argparse.Namespace, board: Any) -> set[str]:
-    """Returns the types of device that the outputs, the parameters and their gradients were seen on."""
-    if WORLD_SIZE > 1:
-        model = nn.parallel.DistributedDataParallel(model, device_ids=[images.device] if images.is_cuda else None)
-    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
-    # The ranks share out each batch, so any number of them learns what one would, with the same settings.
-    batch_size = min(max(args.batch_size, WORLD_SIZE), len(images))
-    steps_per_epoch = len(images) // batch_size
-    steps = args.epochs * steps_per_epoch
-    same_on_every_rank = torch.Generator().manual_seed(args.seed)
-    seen_on, images_seen = set(), 0
-    for step in range(steps):
-        epoch, batch = divmod(step, steps_per_epoch)
-        if batch == 0:
-            order = torch.randperm(len(images), generator=same_on_every_rank).to(images.device)
-        share = order[batch * batch_size : (batch + 1) * batch_size][RANK::WORLD_SIZE]
-        shift = torch.randint(-1, 2, (2,), generator=same_on_every_rank).tolist()  # so few digits need variety
-        optimizer.param_groups[0]["lr"] = args.lr * math.sin(math.pi * ((step + 1) / (steps + 1)) ** 0.5)
-        optimizer.zero_grad()
-        outputs = model(images[share].roll(shift, (2, 3)))
-        loss = nn.functional.cross_entropy(outputs, labels[share])
-        loss.backward()
-        optimizer.step()
-        images_seen += len(share)
-        seen_on.add(outputs.device.type)
-        seen_on.update(tensor.device.type for weight in model.parameters() for tensor in (weight, weight.grad))
-        if RANK == 0 and step % args.log_interval == 0:
-            say(f"epoch {epoch + 1}, step {step + 1} of {steps}: loss={loss.item():.4f}")
-            if board:
-                board.add_scalar("loss", loss.item(), step)
-    weights = array.array("f", nn.utils.parameters_to_vector(model.parameters()).tolist())
-    say(f"rank {RANK} of {WORLD_SIZE} saw {images_seen} images, weights {hashlib.sha256(weights).hexdigest()[:16]}")
-    return seen_on
-
-
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     if WORLD_SIZE > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
+def train(model: nn.Module, images: Tensor, labels: Tensor, args: argparse.Namespace, board: Any) -> Iterator[set[str]]:
+    """After each epoch, yields the types of device that outputs, parameters and gradients have been on."""
+    if WORLD_SIZE > 1:
+        model = nn.parallel.DistributedDataParallel(model, device_ids=[images.device] if images.is_cuda else None)
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
+    # The ranks share out each batch, so the same settings suit any number of them.
+    batch_size = min(max(args.batch_size, WORLD_SIZE), len(images))
+    steps = args.epochs * (len(images) // batch_size)
+    same_on_every_rank = torch.Generator().manual_seed(args.seed)
+    seen_on, images_seen, step = set(), 0, 0
+    for epoch in range(1, args.epochs + 1):
+        model.train()
+        order = torch.randperm(len(images), generator=same_on_every_rank).to(images.device)
+        for batch in order.split(batch_size)[: len(images) // batch_size]:
+            step += 1
+            share = batch[RANK::WORLD_SIZE]
+            optimizer.param_groups[0]["lr"] = args.lr * math.sin(math.pi * math.sqrt(step / (steps + 1)))  # up, down
+            optimizer.zero_grad()
+            outputs = model(distort(images[share]))
+            loss = 0.9 * F.nll_loss(outputs, labels[share]) - 0.1 * outputs.mean()  # with smoothed labels
+            loss.backward()
+            optimizer.step()
+            images_seen += len(share)
+            seen_on.add(outputs.device.type)
+            seen_on.update(tensor.device.type for weight in model.parameters() for tensor in (weight, weight.grad))
+            if RANK == 0 and step % args.log_interval == 0:
+                say(f"epoch {epoch}, step {step} of {steps}: loss={loss.item():.4f}")
+                if board:
+                    board.add_scalar("loss", loss.item(), step)
+        for statistic in model.buffers():  # each rank's BatchNorm has measured only its own share
+            if statistic.is_floating_point():
+                sum_over_ranks(statistic).div_(WORLD_SIZE)
+        yield seen_on
+    values = array.array("f", [value for tensor in model.state_dict().values() for value in tensor.flatten().tolist()])
+    say(f"rank {RANK} of {WORLD_SIZE} saw {images_seen} images, weights {hashlib.sha256(values).hexdigest()[:16]}")
+
+
 def measure_accuracy(model: nn.Module, images: Tensor, labels: Tensor, batch_size: int) -> float:
     correct = labels.new_zeros(1)
+    model.eval()
     with torch.no_grad():
         for start in range(RANK * batch_size, len(images), WORLD_SIZE * batch_size):
             batch = slice(start, start + batch_size)
@@ -224,24 +236,25 @@ def run(args: argparse.Namespace, report: Report) -> None:
             raise Failure("exception", "NCCL needs CUDA. With --no-cuda, use --backend gloo.")
         dist.init_process_group(report.backend)
     report.devices = device_names(device)
-    torch.manual_seed(args.seed)
+    torch.manual_seed(args.seed + RANK)  # DistributedDataParallel gives every rank the first weights of rank 0
     model = network().to(device)
     board = open_tensorboard(args.dir)
 
     started = time.perf_counter()
-    seen_on = train(model, *training_set, args, board)
-    report.accuracy = measure_accuracy(model.eval(), *test_set, args.test_batch_size)
-    report.seconds = round(time.perf_counter() - started, 2)
-    ranks_off_cuda = int(sum_over_ranks(torch.tensor([int(seen_on != {"cuda"})], device=device)))
-    report.device_type = "cpu" if ranks_off_cuda else "cuda"
+    for epoch, seen_on in enumerate(train(model, *training_set, args, board), 1):
+        ranks_off_cuda = int(sum_over_ranks(torch.tensor([int(seen_on != {"cuda"})], device=device)))
+        report.device_type = "cpu" if ranks_off_cuda else "cuda"
+        report.accuracy = measure_accuracy(model, *test_set, args.test_batch_size)
+        report.seconds = round(time.perf_counter() - started, 2)
+        if RANK == 0:
+            say(f"accuracy={report.accuracy:.4f}")
+        if board:
+            board.add_scalar("accuracy", report.accuracy, epoch)
 
-    if RANK == 0:
-        say(f"accuracy={report.accuracy:.4f}")
-        if args.save_model:
-            torch.save(model.cpu().state_dict(), "mnist_cnn.pt")
     if board:
-        board.add_scalar("accuracy", report.accuracy, args.epochs)
         board.close()
+    if args.save_model and RANK == 0:
+        torch.save(model.cpu().state_dict(), "mnist_cnn.pt")
     if report.device_type != device.type:
         raise Failure("wrong-device", f"Training was asked of {device.type}, but ran on {report.device_type}.")
     if report.accuracy < args.min_accuracy:
