@@ -1,0 +1,186 @@
+"""Reads a Dockerfile as BuildKit does, as far as torchkiln needs: its instructions, and the images that it uses."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import references
+from torchkiln.matrix.substitution import expand, split_words
+
+OWN_STAGE = "torchkiln"
+
+_DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(.+?)\s*", re.IGNORECASE)
+_HEREDOC = re.compile(r"[0-9]*<<(-?)([^<]*)")
+_PLATFORM_ARGS = {
+    f"{side}{name}": value
+    for side in ("TARGET", "BUILD")
+    for name, value in {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64", "VARIANT": ""}.items()
+}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    keyword: str  # upper case
+    arguments: str  # with continuations joined, and without heredoc bodies
+    first_line: int  # an index in text.split("\n")
+    last_line: int  # inclusive, with heredoc bodies
+
+
+@dataclass(frozen=True)
+class Sources:
+    images: tuple[str, ...]  # from outside the file, in order, each once
+    on_torchkiln: bool  # some stage uses the row's own image
+    ends_on_torchkiln: bool  # the last stage is built on it
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip("\r") for line in text.removeprefix("\ufeff").split("\n")]
+
+
+def directives(text: str) -> dict[str, str]:
+    """The parser directives at the top, such as `syntax` and `escape`."""
+    found = {}
+    for line in _lines(text):
+        if not (match := _DIRECTIVE.fullmatch(line)):
+            break
+        found[match[1].lower()] = match[2]
+    return found
+
+
+def _escape(text: str) -> str:
+    return "`" if directives(text).get("escape") == "`" else "\\"
+
+
+def instructions(text: str) -> list[Instruction]:
+    lines, escape = _lines(text), _escape(text)
+    found: list[Instruction] = []
+    pieces: list[str] = []
+    first = last = 0
+    for index, line in enumerate(lines):
+        if (found and index <= found[-1].last_line) or not line.strip() or line.lstrip().startswith("#"):
+            continue
+        first, last = first if pieces else index, index
+        end = line.rstrip(" \t")
+        continues = end.endswith(escape) and not end.endswith(escape * 2)
+        pieces.append(end[:-1] if continues else line)
+        if not continues:
+            found.append(_instruction("".join(pieces), first, last, lines))
+            pieces = []
+    if "".join(pieces).strip():
+        found.append(_instruction("".join(pieces), first, last, lines))
+    return found
+
+
+def _instruction(joined: str, first: int, last: int, lines: list[str]) -> Instruction:
+    keyword, arguments, *_ = [*joined.strip().split(maxsplit=1), ""]
+    keyword = keyword.upper()
+    if keyword in ("RUN", "COPY", "ADD", "ONBUILD") and "<<" in arguments:
+        words = split_words(arguments)
+        for word, following in zip(words, [*words[1:], ""], strict=True):
+            if match := _HEREDOC.fullmatch(word):
+                name = re.sub(r"""["'\\]""", "", match[2] or following)
+                tabs = "\t" if match[1] else ""
+                # With no such line it is a shift, as in $((1 << 4)), or a mistake that buildx reports.
+                ends = (index for index in range(last + 1, len(lines)) if name and lines[index].lstrip(tabs) == name)
+                last = next(ends, last)
+    return Instruction(keyword, arguments, first, last)
+
+
+@lru_cache(maxsize=64)
+def _naming_images(text: str) -> tuple[Instruction, ...]:
+    """The rows of a matrix mostly share one file, so it is parsed once."""
+    return tuple(
+        each
+        for each in instructions(text)
+        if each.keyword in ("ARG", "FROM") or (each.keyword in ("COPY", "RUN") and each.arguments.startswith("--"))
+    )
+
+
+def sources(text: str, build_args: Mapping[str, str]) -> Sources:
+    """What FROM, COPY --from and RUN --mount take from outside the file, given these build arguments."""
+    reader = _Stages(build_args, _escape(text))
+    steps = _naming_images(text)
+    # COPY may name a stage further down, so every FROM is read first.
+    for step in sorted(steps, key=lambda step: step.keyword in ("COPY", "RUN")):
+        try:
+            reader.read(step)
+        except ConfigError as error:
+            raise ConfigError(f"line {step.first_line + 1}: {error.message}", error.hint) from None
+    if reader.last_on_torchkiln is None:
+        raise ConfigError("it has no FROM.", "Start it with `FROM torchkiln` to build on the row's image.")
+    return Sources(tuple(reader.images), reader.on_torchkiln, reader.last_on_torchkiln)
+
+
+class _Stages:
+    def __init__(self, build_args: Mapping[str, str], escape: str) -> None:
+        self.build_args = build_args
+        self.escape = escape
+        self.global_args = {name: build_args.get(name, value) for name, value in _PLATFORM_ARGS.items()}
+        self.stages: dict[str, bool] = {}  # whether each named stage is built on torchkiln
+        self.images: dict[str, None] = {}
+        self.on_torchkiln = False
+        self.last_on_torchkiln: bool | None = None  # None before the first FROM
+
+    def read(self, step: Instruction) -> None:
+        words = split_words(step.arguments, self.escape)
+        operands = next((index for index, word in enumerate(words) if not word.startswith("--")), len(words))
+        if step.keyword == "FROM":
+            self._from(words[operands:])
+        elif step.keyword != "ARG":
+            self._flags(words[:operands])
+        elif self.last_on_torchkiln is None:
+            self._arg(words)
+
+    def _expand(self, word: str) -> str:
+        return expand(word, self.global_args, self.escape)
+
+    def _arg(self, words: list[str]) -> None:
+        for name, equals, default in (word.partition("=") for word in words):
+            if name in self.build_args:
+                self.global_args[name] = self.build_args[name]
+            elif equals:
+                self.global_args[name] = self._expand(default)
+
+    def _from(self, words: list[str]) -> None:
+        if len(words) != 1 and (len(words) != 3 or words[1].upper() != "AS"):
+            raise ConfigError("FROM takes an image, and then `AS name` or nothing.")
+        self.last_on_torchkiln = self._use(self._expand(words[0]), words[0])
+        for name in words[2:]:
+            if name.lower() == OWN_STAGE:
+                raise ConfigError(f"the stage name {OWN_STAGE} stands for the row's own image.", "Rename this stage.")
+            self.stages[name.lower()] = self.last_on_torchkiln
+
+    def _flags(self, words: list[str]) -> None:
+        for word in words:
+            if word.startswith("--from="):
+                named = [word.removeprefix("--from=")]
+            else:
+                mount = word.removeprefix("--mount=") if word.startswith("--mount=") else ""
+                named = re.findall(r"(?:^|,)from=([^,]+)", re.sub("[\"']", "", mount), re.IGNORECASE)
+            for each in named:
+                if not (name := self._expand(each)).isdigit():
+                    self._use(name, each)
+
+    def _use(self, name: str, typed: str) -> bool:
+        """Notes one source, and says whether it is, or is built on, the row's own image."""
+        if name.lower() in self.stages:
+            return self.stages[name.lower()]
+        if name.lower() == OWN_STAGE:
+            self.on_torchkiln = True
+            return True
+        if name.startswith((f"{OWN_STAGE}:", f"{OWN_STAGE}@")):
+            raise ConfigError(f"with a tag, {OWN_STAGE} would come from Docker Hub.", "Write `FROM torchkiln` alone.")
+        try:
+            if name != "scratch":
+                self.images[references.image(name)] = None
+        except ConfigError as error:
+            unset = [each for each in re.findall(r"\$\{?(\w+)", typed) if not self.global_args.get(each)]
+            if not unset:
+                raise
+            raise ConfigError(
+                f"{error.message[:-1]}, as {unset[0]} has no value.",
+                f"Put `ARG {unset[0]}` above the first FROM, with a default or with a value in build_args.",
+            ) from None
+        return False

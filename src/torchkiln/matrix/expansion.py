@@ -1,0 +1,72 @@
+"""Multiplies a table's lists into points, one for each row, less the excluded ones."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torchkiln.matrix import compat
+from torchkiln.matrix.row import Flavor
+from torchkiln.matrix.schema import Table
+
+
+@dataclass(frozen=True)
+class Point:
+    """One value of each axis, as the user wrote it."""
+
+    cuda: str
+    torch: str | None
+    python: str | None
+    flavor: Flavor
+    vars: Mapping[str, str]
+
+    @property
+    def usual_python(self) -> str | None:
+        """The point's own Python, or else the one that is fixed for its release."""
+        release = compat.release(self.torch) if self.torch else None
+        return self.python or (release.default_python if release else None)
+
+
+def size(table: Table) -> int:
+    """How many points there are before exclusions, without making any."""
+    torches = sum(1 if flavor == "manylinux" else len(table.torch) or 1 for flavor in table.flavor)
+    return torches * math.prod(len(axis) or 1 for axis in (table.cuda, table.python, *table.vars.values()))
+
+
+def points(table: Table) -> Iterator[Point]:
+    names = sorted(table.vars)
+    with_torch = [
+        (torch, flavor) for torch in table.torch or [None] for flavor in table.flavor if flavor != "manylinux"
+    ]
+    builders = [(None, flavor) for flavor in table.flavor if flavor == "manylinux"]
+    for cuda, (torch, flavor), python, chosen in itertools.product(
+        table.cuda,
+        [*with_torch, *builders],
+        table.python or [None],
+        itertools.product(*(table.vars[name] for name in names)),
+    ):
+        point = Point(cuda, torch, python, flavor, dict(zip(names, chosen, strict=True)))
+        if not _excluded(point, table):
+            yield point
+
+
+def _excluded(point: Point, table: Table) -> bool:
+    axes = {
+        "cuda": point.cuda,
+        "torch": point.torch,
+        "python": point.usual_python,
+        "flavor": point.flavor,
+        **point.vars,
+    }
+    return any(
+        all(any(_same(name, axes.get(name), each) for each in listed) for name, listed in exclusion.items())
+        for exclusion in table.exclude
+    )
+
+
+def _same(axis: str, value: str | None, excluded: str) -> bool:
+    if value is None or axis not in ("cuda", "torch", "python"):
+        return value == excluded
+    # A patch number or a local part counts only where both sides have one: 11.7 is 11.7.1, and not 11.70.
+    separator = "+" if axis == "torch" else "."
+    return all(ours == theirs for ours, theirs in zip(value.split(separator), excluded.split(separator), strict=False))

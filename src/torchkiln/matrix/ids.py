@@ -1,0 +1,60 @@
+"""A row's id, its nox session, and `--only`."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix.mistakes import did_you_mean, quoted
+from torchkiln.matrix.row import Row
+
+
+def cuda_part(cuda: str) -> str:
+    return "cpu" if cuda == "cpu" else f"cuda{cuda}"
+
+
+def row_id(text: str) -> str:
+    """An id names a lock file and a CI job."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,199}", text, re.ASCII):
+        raise ConfigError(
+            f"{quoted(text)} cannot be a row's id.",
+            "Set a name of up to 200 letters, digits, _, . and -, which starts with a letter or a digit.",
+        )
+    return text
+
+
+def session_of(row: Row) -> tuple[str, str]:
+    """The row's nox session, and its parameter there."""
+    cuda, parts = cuda_part(row.cuda), row.id.split("-")
+    if cuda in parts:
+        parts.remove(cuda)
+    return f"build-{cuda}", "-".join(parts).strip("-") or row.id
+
+
+def select(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
+    """The rows that match any pattern, in the file's order. Every pattern must match."""
+    chosen = {row.id for pattern in patterns for row in _matching(rows, pattern)}
+    return [row for row in rows if not patterns or row.id in chosen]
+
+
+def _matching(rows: Sequence[Row], typed: str) -> list[Row]:
+    pattern = typed.strip().lower()
+    # An id means its own row alone, though it may also be the start of the devel row's id.
+    found = [row for row in rows if row.id.lower() == pattern] or [
+        row
+        for row in rows
+        if fnmatchcase(row.id.lower(), pattern)
+        or (pattern and f"-{pattern}-" in f"-{row.id.lower()}-")
+        or any(fnmatchcase(part, pattern) for part in _parts(row))
+    ]
+    if not found:
+        choices = {name for row in rows for name in (row.id, *_parts(row))}
+        hint = did_you_mean(pattern, choices, "`torchkiln plan` lists the ids.")
+        raise ConfigError(f"No row matches {quoted(typed)}.", hint)
+    return found
+
+
+def _parts(row: Row) -> set[str]:
+    """The parts of the id, and those that a `name` or the default flavor left out of it."""
+    parts = {*row.id.lower().split("-"), cuda_part(row.cuda), row.flavor, f"torch{row.torch}" if row.torch else ""}
+    return parts - {""}

@@ -1,0 +1,132 @@
+"""From versions.toml to its rows, or to one error that lists every mistake."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import expansion, references
+from torchkiln.matrix.expansion import Point
+from torchkiln.matrix.ids import session_of
+from torchkiln.matrix.mistakes import Mistakes, listed
+from torchkiln.matrix.reading import read_toml
+from torchkiln.matrix.row import Row
+from torchkiln.matrix.settling import Project, Settling
+from torchkiln.matrix.tables import Entry, read_tables
+
+MAX_ROWS = 10_000
+
+# Without a sound value for each of these, a table's rows would only give false alarms.
+_AXIS_KEYS = frozenset({"cuda", "torch", "python", "flavor", "vars", "exclude"})
+_NO_BASE = "without `FROM torchkiln`, the Dockerfile makes the whole image"
+# Keys that only some rows can use: which rows those are, and why not the others.
+_LIMITED_KEYS: dict[tuple[str, ...], tuple[Callable[[Row], bool], str]] = {
+    ("torch",): (lambda row: row.flavor != "manylinux", "a manylinux image has no torch"),
+    ("packages", "requirements"): (
+        lambda row: row.has_lock,
+        "torchkiln installs no packages in a manylinux image, nor for a Dockerfile without `FROM torchkiln`",
+    ),
+    ("base", "apt", "env"): (lambda row: row.base is not None, _NO_BASE),
+    ("context", "build_args", "secrets"): (lambda row: row.dockerfile is not None, "the table has no dockerfile"),
+    ("target_gpus", "oldest_driver"): (lambda row: row.cuda != "cpu", "a cpu image uses no GPU"),
+}
+
+
+@dataclass(frozen=True)
+class _Settled:
+    row: Row
+    place: str
+    point: Point
+    broken: set[str]
+
+    def __str__(self) -> str:
+        point = self.point
+        axes = {"cuda": point.cuda, "torch": point.torch, "python": point.python, "flavor": point.flavor}
+        return f"{self.place} ({', '.join(f'{name} {value}' for name, value in axes.items() if value)})"
+
+
+def load(path: Path) -> list[Row]:
+    """The rows of a versions.toml, in the file's order, with the TORCHKILN_* variables applied."""
+    if not path.exists():
+        raise ConfigError(f"There is no {path}.", "Run `torchkiln init` to write one, or name yours with --file.")
+    mistakes = Mistakes(path.name)
+    entries = read_tables(read_toml(path), mistakes)
+    if sum(expansion.size(entry.table) for entry in entries) > MAX_ROWS:
+        mistakes.add(
+            ConfigError(
+                f"its lists multiply to more than {MAX_ROWS:,} rows, before exclude.",
+                "Shorten them, or split the file.",
+            )
+        )
+        mistakes.raise_any()
+
+    project = Project(path.parent.resolve())
+    settled = [each for entry in entries for each in _settle(project, entry, mistakes)]
+    _check_ids(settled, mistakes)
+    _check_tags(settled, mistakes)
+    _check_staging(settled, mistakes)
+    mistakes.raise_any()
+    if not settled:
+        raise ConfigError(f"{path.name}: exclude drops every row.")
+    return [each.row for each in settled]
+
+
+def _settle(project: Project, entry: Entry, mistakes: Mistakes) -> list[_Settled]:
+    table = entry.table
+    required = {"cuda": 'cuda = "11.7"'}
+    if set(table.flavor) != {"manylinux"} and "flavor" not in entry.broken:
+        required["torch"] = 'torch = "2.0.0"'
+    missing = [key for key in required if not getattr(table, key) and key not in entry.broken]
+    for key in missing:
+        hint = f"Set it in this table or at the top of the file, as in {required[key]}."
+        mistakes.add(ConfigError(f"{key} is missing.", hint), entry.place)
+    if missing or entry.broken & _AXIS_KEYS:
+        return []
+
+    settled = []
+    for point in expansion.points(table):
+        settling = Settling(project, entry, point, mistakes)
+        settled.append(_Settled(settling.row(), entry.place, point, settling.broken))
+    if settled and not any(each.broken for each in settled):
+        _check_unused_keys(entry, [each.row for each in settled], mistakes)
+    return settled
+
+
+def _check_unused_keys(entry: Entry, rows: Sequence[Row], mistakes: Mistakes) -> None:
+    """A default may pass some rows by. A table's own key that none of its rows can use is a misunderstanding."""
+    for keys, (uses, reason) in _LIMITED_KEYS.items():
+        for key in keys:
+            if key in entry.own_keys and getattr(entry.table, key) and not any(map(uses, rows)):
+                mistakes.add(ConfigError(f"It would have no effect: {reason}.", "Leave it out."), entry.place, key)
+
+
+def _check_ids(settled: Sequence[_Settled], mistakes: Mistakes) -> None:
+    owners: dict[str, _Settled] = {}
+    for each in (each for each in settled if "name" not in each.broken):
+        session, parameter = session_of(each.row)
+        for label in (f"the id {each.row.id}", f"the nox session {session}({parameter})"):
+            # Ids name files, and some file systems ignore case.
+            if (first := owners.setdefault(label.lower(), each)) is not each:
+                hint = "Drop one, give one a name, or write what differs as a list, such as python = [...]."
+                mistakes.add(ConfigError(f"{first} and {each} both have {label}.", hint))
+                each.broken.add("tags")  # most likely the same mistake again
+                break
+
+
+def _check_tags(settled: Sequence[_Settled], mistakes: Mistakes) -> None:
+    owners: dict[tuple[str, str], _Settled] = {}
+    for each in (each for each in settled if each.broken.isdisjoint({"tags", "repository", "dockerfile"})):
+        for repository in each.row.repositories:
+            for tag in each.row.tag_names:
+                if (first := owners.setdefault((references.normalised(repository), tag), each)) is not each:
+                    both = listed(f"{one.row.id} ({one.place})" for one in (first, each))
+                    hint = "Put what tells them apart into tags, such as {cuda}, {torch} or {python}."
+                    mistakes.add(ConfigError(f"{both} both have the tag {repository}:{tag}.", hint), "tags")
+
+
+def _check_staging(settled: Sequence[_Settled], mistakes: Mistakes) -> None:
+    published = {references.normalised(name) for each in settled for name in each.row.repositories}
+    for staging in dict.fromkeys(each.row.staging for each in settled):
+        if staging and references.normalised(staging) in published:
+            hint = f'Untested images go there, so give it a repository of its own, such as "{staging}-staging".'
+            mistakes.add(ConfigError(f"{staging} is also a repository that rows are published to.", hint), "staging")

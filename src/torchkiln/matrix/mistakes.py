@@ -1,0 +1,62 @@
+"""Collects the mistakes in a configuration, so that one run reports them all."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torchkiln.errors import ConfigError
+
+_MOST_SHOWN = 50
+_LONGEST_VALUE = 160
+_LOGIN = re.compile(r"(?<=://).*@|[^\s/:]*:(?!//).*@(?!sha256:)", re.DOTALL)
+_QUERY = re.compile(r"\?\S*=.*", re.DOTALL)
+
+
+class Mistakes:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._hints: dict[str, str] = {}  # by message: the rows of one table tend to repeat a mistake
+
+    def add(self, error: ConfigError, *place: str) -> None:
+        """`place` is the table and the key, as far as there are any."""
+        where = ", ".join(filter(None, [self.source, *place]))
+        self._hints[f"{where}: {error.message}" if where else error.message] = error.hint
+
+    @contextmanager
+    def at(self, *place: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.add(error, *place)
+
+    def raise_any(self) -> None:
+        found = list(self._hints.items())
+        if len(found) == 1:
+            raise ConfigError(*found[0])
+        if found:
+            lines = [f"{message}\n  {hint}" if hint else message for message, hint in found[:_MOST_SHOWN]]
+            if len(found) > _MOST_SHOWN:
+                lines.append(f"... and {len(found) - _MOST_SHOWN} more.")
+            raise ConfigError("\n".join([f"There are {len(found)} mistakes.", *lines]))
+
+
+def quoted(text: str) -> str:
+    """A user's value for a message: short, on one line, and without a login or a token."""
+    shown = _QUERY.sub("?***", _LOGIN.sub("***@", text)) if len(text) < 2000 else "..."
+    shown = shown if len(shown) <= _LONGEST_VALUE else f"{shown[:_LONGEST_VALUE]}..."
+    return '"' + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown) + '"'
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:_LONGEST_VALUE], sorted(choices), n=1)), None)
+
+
+def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    near = nearest(word, choices)
+    return f'Did you mean "{near}"?' if near else otherwise
+
+
+def listed(words: Iterable[str], last: str = "and") -> str:
+    *most, final = words
+    return f"{', '.join(most)} {last} {final}" if most else final

@@ -1,0 +1,147 @@
+"""`packages` and `requirements` files, as plain PEP 508 requirements that pip cannot take for options."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.markers import UndefinedComparison
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import compat
+from torchkiln.matrix.mistakes import quoted
+from torchkiln.matrix.reading import find, read_text
+
+_OWN_DOCKERFILE = "Install it in a Dockerfile that starts `FROM torchkiln`."
+_INDEXES = "Indexes come from your pip or uv settings, and from torch_index."
+_OPTION_HINTS = {
+    **dict.fromkeys(["-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host"], _INDEXES),
+    **dict.fromkeys(["-r", "--requirement"], "Name the file in requirements."),
+    **dict.fromkeys(["-c", "--constraint"], "Pin the versions in the requirements themselves."),
+    **dict.fromkeys(["-e", "--editable", "--no-build-isolation"], _OWN_DOCKERFILE),
+}
+_LINUX = {
+    "implementation_name": "cpython",
+    "os_name": "posix",
+    "platform_machine": "x86_64",
+    "platform_python_implementation": "CPython",
+    "platform_system": "Linux",
+    "sys_platform": "linux",
+}
+
+
+@lru_cache(maxsize=4096)
+def requirement(typed: str) -> str:
+    if option := re.search(r"(?:^|\s)(--[a-z-]*|-[A-Za-z]?)", typed):
+        raise ConfigError(
+            f"{option[1]} is an option of pip, not a package.", _OPTION_HINTS.get(option[1], "Leave it out.")
+        )
+    if re.search(r"https?://[^/\s]*@|https?://[^/\s]*:(?![0-9]+/)\S*@", typed, re.IGNORECASE):
+        raise ConfigError(
+            "A URL has a login in it, which the lock would keep.",
+            "Put the package on an index, and that index's login in your pip or uv settings.",
+        )
+    if re.match(r"([^@/]*@\s*)?(git|hg|svn|bzr)\+", typed):
+        raise ConfigError(f"{quoted(typed)} is a source checkout, which has no hash to lock.", _OWN_DOCKERFILE)
+    parsed = _parse(_named(typed) if re.match(r"https?://", typed, re.IGNORECASE) else typed)
+    if parsed.url is not None and not re.fullmatch(r"https?://[^/]+/.+", parsed.url, re.IGNORECASE):
+        raise ConfigError(f"{quoted(typed)} is not an http or https URL of a file.", _OWN_DOCKERFILE)
+    parsed.name = canonicalize_name(parsed.name)
+    result = str(parsed)
+    if re.search(r"\$\{|\\|\s#", result):
+        raise ConfigError(f"{quoted(typed)} has a variable, a backslash or a comment in it.", "Write it out plainly.")
+    return result
+
+
+def _parse(typed: str) -> Requirement:
+    name = re.split(r"[\s@;\[<>=!~]", typed, maxsplit=1)[0]
+    if name.endswith(".txt"):
+        raise ConfigError(f"{quoted(typed)} is a file, not a package.", _OPTION_HINTS["-r"])
+    if re.search(r"^[.~]|[/\\]|\.(whl|zip|tar\.gz)$", name) or typed.startswith("~"):
+        raise ConfigError(f"{quoted(typed)} is a local path.", _OWN_DOCKERFILE)
+    try:
+        return Requirement(typed)
+    except (InvalidRequirement, RecursionError):
+        raise ConfigError(
+            f"{quoted(typed)} is not a requirement.", 'Give one package an entry: "name", "name==1.2" or "name @ URL".'
+        ) from None
+
+
+def _named(address: str) -> str:
+    wheel = _wheel(address.split()[0])
+    if wheel is None:
+        raise ConfigError(f"{quoted(address)} is not the URL of a wheel.", 'Name the package too: "name @ URL".')
+    return f"{wheel[0]} @ {address}"
+
+
+def _wheel(address: str) -> tuple[str, Version] | None:
+    try:
+        name, version, *_ = parse_wheel_filename(unquote(urlsplit(address).path.rpartition("/")[2]))
+    except (InvalidWheelFilename, ValueError):
+        return None
+    return name, version
+
+
+def beside_torch(wanted: str, torch: str, cuda: str, python: str) -> str | None:
+    """What is left of a requirement in a row that pins torch itself. One that contradicts the row is refused."""
+    if not re.match(r"torch(?![\w.-])", wanted):
+        return wanted
+    parsed = Requirement(wanted)
+    short = compat.major_minor(python)
+    environment = {
+        **_LINUX,
+        "python_version": short,
+        "python_full_version": f"{short}.0" if python == short else python,
+    }
+    try:
+        if parsed.marker and not parsed.marker.evaluate(environment):
+            return None
+    except (UndefinedComparison, ValueError, KeyError):
+        raise ConfigError(f"The marker of {quoted(wanted)} cannot be evaluated.") from None
+    build = Version(f"{torch}+{cuda if cuda == 'cpu' else 'cu' + cuda.replace('.', '')}")
+    if parsed.url:
+        agrees = _wheel(parsed.url) in (("torch", build), ("torch", Version(torch)))
+    else:
+        agrees = parsed.specifier.contains(build, prereleases=True)
+    if not agrees:
+        raise ConfigError(
+            f"{quoted(wanted)} contradicts the row, which is torch {build}.",
+            "Leave it out: torch and cuda choose the wheel.",
+        )
+    if parsed.url:
+        return wanted
+    return f"torch[{','.join(sorted(parsed.extras))}]" if parsed.extras else None
+
+
+def read_requirements(path: Path) -> tuple[list[str], list[ConfigError]]:
+    """The requirements in a file and in those that it includes, and the mistakes there."""
+    found: list[str] = []
+    mistakes: list[ConfigError] = []
+    files = [path]
+    for file in files:  # grows with each -r
+        for number, line in _logical_lines(read_text(file)):
+            try:
+                if include := re.fullmatch(r"(?:-r|--requirement[=\s])\s*(.+)", line):
+                    nested = find(file.parent, include[1].strip("\"'")).resolve()
+                    files += [nested] if nested not in files else []
+                else:
+                    found.append(requirement(re.sub(r"\s--hash[=\s]\s*\w+:\w+", "", line).strip()))
+            except ConfigError as error:
+                mistakes.append(ConfigError(f"{file.name}, line {number}: {error.message}", error.hint))
+    return found, mistakes
+
+
+def _logical_lines(text: str) -> list[tuple[int, str]]:
+    """Each line that says something, with its number, and with comments gone and continuations joined."""
+    lines, joined, first = [], "", 0
+    for number, line in enumerate([*text.split("\n"), ""], start=1):
+        content = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].rstrip()
+        first = first if joined else number
+        joined += content.removesuffix("\\")
+        if not content.endswith("\\"):
+            lines += [(first, joined.strip())] if joined.strip() else []
+            joined = ""
+    return lines

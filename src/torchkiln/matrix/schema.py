@@ -1,0 +1,285 @@
+"""The keys of versions.toml. The same models parse the file and give editors their JSON Schema."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+)
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import ids, references, requirements, templates, values
+from torchkiln.matrix.mistakes import quoted
+from torchkiln.matrix.row import Flavor
+
+MAX_ENTRIES = 1000  # of a list that is not an axis; with the limit on rows, it bounds the work
+
+_TEXT = {"type": "string"}
+_TEXT_OR_NUMBER = {"type": ["string", "number"]}
+_SCALAR = {"type": ["string", "number", "boolean"]}
+
+
+class Single(tuple[Any, ...]):
+    """One value written without a list. Unlike a list of one, it adds nothing to a row's id."""
+
+
+class _OneOrMany:
+    """Lets one value stand for a list of it."""
+
+    def __init__(self, *, required: bool = False, most: int | None = MAX_ENTRIES) -> None:
+        self.required = required
+        self.most = most
+
+    def _validate(self, value: object, handler: core_schema.ValidatorFunctionWrapHandler) -> object:
+        if not isinstance(value, list):
+            return Single(handler([value]))
+        if self.required and not value:
+            raise ValueError(ConfigError("The list is empty.", "Give a value, or leave the key out."))
+        if self.most and len(value) > self.most:
+            raise ValueError(ConfigError(f"The list has more than {self.most:,} entries."))
+        return handler(value)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_wrap_validator_function(self._validate, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        array = {**handler(schema), **({"minItems": 1} if self.required else {})}
+        return {"anyOf": [array["items"], array]}
+
+
+class _By:
+    """Reads a value with one of our functions, and says what an editor should expect there."""
+
+    def __init__(self, read: Callable[[Any], object], expected: Mapping[str, Any] = _TEXT) -> None:
+        self.read = read
+        self.expected = expected
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(_for_pydantic(self.read))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return dict(self.expected)
+
+
+def _for_pydantic(read: Callable[[Any], object]) -> Callable[[Any], object]:
+    def validate(value: object) -> object:
+        try:
+            return read(value)
+        except ConfigError as error:
+            raise ValueError(error) from None  # pydantic collects only ValueErrors
+
+    return validate
+
+
+def _template(check: Callable[[str], object] = str, read: Callable[[object], str] = values.text) -> Callable[..., str]:
+    """Text without fields is checked at once. The rest is checked for each row, when it is filled in."""
+
+    def validate(value: object) -> str:
+        template = read(value)
+        if not templates.names(template):
+            check(templates.render(template, str))
+        return template
+
+    return validate
+
+
+def _distinct(spell: Callable[[str], str]) -> BeforeValidator:
+    def validate(table: object) -> object:
+        seen: dict[str, str] = {}
+        for key in table if isinstance(table, dict) else ():
+            if seen.setdefault(spell(key), key) != key:
+                raise ConfigError(f"{quoted(seen[spell(key)])} and {quoted(key)} are the same key.", "Keep one.")
+        return table
+
+    return BeforeValidator(_for_pydantic(validate))
+
+
+def _var_name(typed: str) -> str:
+    name = templates.field_name(typed)
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ConfigError(f"{quoted(typed)} cannot name a var.", "Use a letter, and then letters, digits and _.")
+    if name in (*templates.AXES, *templates.STAMPS):
+        raise ConfigError(f"{{{name}}} has a meaning already.", "Give the var another name.")
+    return name
+
+
+def _exclusion(table: object) -> dict[str, tuple[str, ...]]:
+    example = 'Write it as { cuda = "11.7", torch = "2.0.0" }, with vars by their own names.'
+    if not isinstance(table, dict) or not table or any(isinstance(each, dict) for each in table.values()):
+        raise ConfigError("An entry must be a table of one or more values.", example)
+    readers = {"cuda": values.cuda, "torch": values.torch, "python": values.python, "flavor": values.flavor}
+    result = {}
+    for key, given in table.items():
+        name = templates.field_name(key)
+        if name in result or given == []:
+            raise ConfigError(f"An entry must give {quoted(name)} once, with a value.", example)
+        result[name] = tuple(map(readers.get(name, values.trimmed), given if isinstance(given, list) else [given]))
+    return result
+
+
+def _not_self_referring(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if re.search(rf"\${name}\b", value):
+            raise ConfigError(
+                f"{name} would hold the text ${name}: no shell reads the value.",
+                "Write the whole value, or use ENV in a Dockerfile that starts `FROM torchkiln`.",
+            )
+    return env
+
+
+def _commas(value: object) -> object:
+    """NVIDIA's own tools take "0,1"."""
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _all_alone(cards: tuple[str, ...]) -> tuple[str, ...]:
+    if "all" in cards and len(cards) > 1:
+        raise ConfigError('"all" cannot be listed with other cards.')
+    return cards
+
+
+def _count(least: int) -> _By:
+    return _By(partial(values.count, least=least), {"type": "integer", "minimum": least})
+
+
+_Axis = _OneOrMany(required=True, most=None)
+_Text = Annotated[str, _By(values.text)]
+_Texts = Annotated[tuple[_Text, ...], _OneOrMany()]
+_Path = Annotated[str, _By(_template())]
+_Commands = Annotated[tuple[Annotated[str, _By(values.command)], ...], _OneOrMany()]
+_DockerName = Annotated[str, _By(values.docker_name)]
+_Variables = Annotated[
+    dict[Annotated[str, _By(values.variable_name)], Annotated[str, _By(_template(read=values.line), _SCALAR)]],
+    _distinct(str.strip),
+]
+_Cudas = Annotated[tuple[Annotated[str, _By(values.cuda, _TEXT_OR_NUMBER)], ...], _Axis]
+_Torches = Annotated[tuple[Annotated[str, _By(values.torch)], ...], _Axis]
+_Pythons = Annotated[tuple[Annotated[str, _By(values.python, _TEXT_OR_NUMBER)], ...], _Axis]
+_Flavors = Annotated[tuple[Annotated[Flavor, _By(values.flavor, {"enum": list(values.FLAVORS)})], ...], _Axis]
+_Packages = Annotated[tuple[Annotated[str, _By(_template(requirements.requirement))], ...], _OneOrMany()]
+_AptPackages = Annotated[tuple[Annotated[str, _By(values.apt_package)], ...], _OneOrMany()]
+_Image = Annotated[str, _By(_template(references.image))]
+_Secrets = Annotated[tuple[Annotated[str, _By(values.secret)], ...], _OneOrMany()]
+_Repositories = Annotated[
+    tuple[Annotated[str, _By(_template(references.repository))], ...], _OneOrMany(required=True, most=20)
+]
+_Tags = Annotated[
+    tuple[Annotated[str, _By(_template(references.tag), _TEXT_OR_NUMBER)], ...], _OneOrMany(required=True, most=50)
+]
+_Vars = Annotated[
+    dict[Annotated[str, _By(_var_name)], Annotated[tuple[Annotated[str, _By(values.trimmed, _SCALAR)], ...], _Axis]],
+    _distinct(templates.field_name),
+]
+_Exclusion = Annotated[dict[str, tuple[str, ...]], _By(_exclusion, {"type": "object", "minProperties": 1})]
+_Exclusions = Annotated[tuple[_Exclusion, ...], _OneOrMany()]
+_Id = Annotated[str, _By(_template(ids.row_id))]
+_TargetGpus = Annotated[tuple[Annotated[str, _By(values.target_gpu, _TEXT_OR_NUMBER)], ...], _OneOrMany()]
+_Driver = Annotated[str, _By(values.driver, _TEXT_OR_NUMBER)]
+_Waivers = Annotated[tuple[Annotated[str, _By(values.waiver)], ...], _OneOrMany()]
+_Switch = Annotated[bool, _By(values.switch, {"type": "boolean"})]
+_Cards = Annotated[
+    tuple[Annotated[str, _By(values.card, {"type": ["string", "integer"]})], ...],
+    _OneOrMany(),
+    BeforeValidator(_commas),
+    AfterValidator(_for_pydantic(_all_alone)),
+]
+_Repository = Annotated[str, _By(lambda value: references.repository(values.text(value)))]
+_Runner = Annotated[Literal["docker", "kubernetes"], _By(values.runner, {"enum": list(values.RUNNERS)})]
+_Env = Annotated[_Variables, AfterValidator(_for_pydantic(_not_self_referring))]
+_Count = Annotated[int, _count(least=1)]
+_TorchIndex = Annotated[str, _By(values.torch_index)]
+_Url = Annotated[str, _By(values.url)]
+_Namespace = Annotated[str, _By(values.namespace)]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class KubernetesTable(_Model):
+    """Where the kubernetes runner starts its Jobs."""
+
+    context: _Text | None = Field(None, description="A context of your kubeconfig. Default: the current one.")
+    namespace: _Namespace | None = Field(None, description="The Jobs' namespace. Default: the context's.")
+    gpus: Annotated[int, _count(least=0)] = Field(1, description="The GPUs that a Job asks for. 0 trains on the CPU.")
+    pod_template: _Text | None = Field(None, description="A file with selectors, tolerations, requests and the like.")
+
+
+class Table(_Model):
+    """Gives one row, which is one image, for each combination of its lists."""
+
+    cuda: _Cudas = Field((), description='The CUDA that torch was built for, such as "11.7", or "cpu".')
+    torch: _Torches = Field((), description='A release of torch, such as "2.0.0".')
+    python: _Pythons = Field((), description='Such as "3.10" or "3.10.15". Default: fixed for each known release.')
+    flavor: _Flavors = Field(("runtime",), description="devel adds nvcc. manylinux is a wheel builder without torch.")
+    vars: _Vars = Field({}, description="Your own values for templates. A list multiplies the table.")
+    exclude: _Exclusions = Field((), description="Drops each row that matches all of one of these tables.")
+    name: _Id | None = Field(None, description="A template for the row's id.")
+
+    packages: _Packages = Field((), description="Python requirements or wheel URLs to add. Templates.")
+    requirements: _Texts = Field((), description="Files of Python requirements to add.")
+    apt: _AptPackages = Field((), description="Debian packages to add.")
+    env: _Env = Field({}, description="Variables to set in the image. The values are templates.")
+    base: _Image | None = Field(None, description="The image to start from. A template.")
+
+    dockerfile: _Path | None = Field(None, description="Your own Dockerfile, which may start FROM torchkiln.")
+    context: _Path | None = Field(None, description="Its build context. Default: its folder.")
+    build_args: _Variables = Field({}, description="Its build arguments. The values are templates.")
+    secrets: _Secrets = Field((), description="Its secrets, in the form of buildx's --secret.")
+
+    repository: _Repositories = Field((), description="Where to publish. Default: the embedded registry.")
+    tags: _Tags = Field((), description="Templates. Default: {torch}-cuda{cuda}-py{python}-{flavor}.")
+    staging: _Repository | None = Field(None, description="A repository for images that await the GPU.")
+    max_age: _Count | None = Field(None, description="Days after which a row is rebuilt for system package fixes.")
+
+    target_gpus: _TargetGpus = Field((), description='The GPUs that it must work on: "H100", "sm_90" or "9.0".')
+    oldest_driver: _Driver | None = Field(None, description="The oldest NVIDIA driver that it must work on.")
+    test: _Commands = Field((), description="Shell commands to run in the image after MNIST.")
+    gpu_test: _Commands = Field((), description="Like test, but run only where there is a GPU.")
+    timeout: _Count = Field(600, description="Seconds for each step of the gate. Default: 600.")
+    waive: _Waivers = Field((), description="Names of checks that do not fail the row.")
+    allow_cpu: _Switch = Field(False, description="Publish after training on a CPU where no GPU suits the row.")
+    gpu: _Cards = Field((), description='The cards that the gate takes: indexes, UUIDs or "all".')
+    gpu_runner: _Texts = Field((), description="The labels of the CI runner that has those cards.")
+    runner: _Runner = Field("docker", description="Where the gate runs. Default: docker.")
+    kubernetes: KubernetesTable = Field(default_factory=lambda: KubernetesTable.model_construct())
+
+    torch_index: _TorchIndex | None = Field(None, description="The root above cu117/ for the builds of torch.")
+    apt_mirror: _Url | None = Field(None, description="A mirror for apt.")
+    network: _DockerName | None = Field(None, description="buildx's --network.")
+    builder: _DockerName | None = Field(None, description="buildx's --builder.")
+
+
+class VersionsFile(Table):
+    """The images that torchkiln builds. A key at the top is the default for every [[matrix]] table."""
+
+    model_config = ConfigDict(title="versions.toml")
+
+    matrix: list[Table] = Field(min_length=1)
+
+
+class _ForToml(GenerateJsonSchema):
+    """TOML has no null, and a default here is only a stand-in for an absent key."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": _ForToml.schema_dialect, **VersionsFile.model_json_schema(schema_generator=_ForToml)}

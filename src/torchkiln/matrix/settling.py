@@ -1,0 +1,292 @@
+"""Settles every default and template of one point, to give its Row."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import compat, dockerfile, feasibility, ids, references, requirements, templates, values
+from torchkiln.matrix.expansion import Point
+from torchkiln.matrix.mistakes import Mistakes, listed
+from torchkiln.matrix.reading import find, read_bytes
+from torchkiln.matrix.row import Claims, Kubernetes, OwnDockerfile, Row
+from torchkiln.matrix.schema import Single
+from torchkiln.matrix.stamps import Stamps, tag_safe
+from torchkiln.matrix.tables import Entry
+
+_FIRST_TOOLKIT_ON_PYPI = (13,)
+_PYTHON_IN_TAG = re.compile(r"(?<![a-z])(?:python|py|cp)[_-]?3\.?([7-9]|[12][0-9])(?![0-9])", re.IGNORECASE)
+
+
+class Project:
+    """What rows share: the folder of versions.toml, and its files, each read once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.stamps = Stamps(root)
+        self.embedded_repository = references.embedded_repository()
+        self._paths: dict[tuple[str, bool], Path] = {}
+        self._dockerfiles: dict[Path, str] = {}
+        self._requirements: dict[str, tuple[list[str], list[ConfigError]]] = {}
+
+    def find(self, name: str, *, folder: bool = False) -> Path:
+        if (name, folder) not in self._paths:
+            self._paths[name, folder] = find(self.root, name, folder=folder)
+        return self._paths[name, folder]
+
+    def dockerfile(self, path: Path) -> str:
+        if path not in self._dockerfiles:
+            self._dockerfiles[path] = read_bytes(path).decode(errors="replace")
+        return self._dockerfiles[path]
+
+    def requirements(self, name: str) -> tuple[list[str], list[ConfigError]]:
+        if name not in self._requirements:
+            self._requirements[name] = requirements.read_requirements(self.find(name))
+        return self._requirements[name]
+
+
+class Settling:
+    """Goes on after a mistake, to find the others. Its row is sound only if `mistakes` stays empty."""
+
+    def __init__(self, project: Project, entry: Entry, point: Point, mistakes: Mistakes) -> None:
+        self.project = project
+        self.place = entry.place
+        self.table = entry.table
+        self.point = point
+        self.mistakes = mistakes
+        self.broken = set(entry.broken)  # the keys that have no sound value in this row
+        self.cuda = compat.major_minor(point.cuda)
+        self.torch = point.torch.partition("+")[0] if point.torch else None
+
+    @contextmanager
+    def _at(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.broken.add(key)
+            self.mistakes.add(error, self.place, key)
+
+    def _value(self, name: str) -> str:
+        if name in templates.STAMPS:
+            return self.project.stamps.get(name)
+        point = self.point
+        axes = {"cuda": point.cuda, "torch": self.torch, "python": point.usual_python, "flavor": point.flavor}
+        value = axes[name] if name in axes else point.vars[name]
+        if value is None:
+            hint = "Set python." if name == "python" else "A manylinux row has no torch: give its table its own value."
+            raise ConfigError(f"{{{name}}} has no value in this row.", hint)
+        return value
+
+    def _render(self, template: str) -> str:
+        return templates.render(template, self._value)
+
+    def _render_each(self, key: str, check: Callable[[str], str]) -> tuple[str, ...]:
+        results = []
+        for template in getattr(self.table, key):
+            with self._at(key):
+                results.append(check(self._render(template)))
+        return tuple(dict.fromkeys(results))
+
+    def _render_table(self, key: str) -> Mapping[str, str]:
+        results = {}
+        for name, template in getattr(self.table, key).items():
+            with self._at(key):
+                results[name] = self._render(template)
+        return results
+
+    def row(self) -> Row:
+        table, point = self.table, self.point
+        own, ends_on_torchkiln = self._own_dockerfile()
+        # While a Dockerfile cannot be read, nobody knows whether it is torchkiln that builds the image.
+        ours = own.on_torchkiln if own else "dockerfile" not in self.broken
+        installs_torch = ours and point.flavor != "manylinux"
+        self._check_axes(installs_torch)
+
+        python = point.usual_python if installs_torch else point.python
+        tags = self._tags(python)
+        python = python or self._python_named_by(tags)
+        repositories = self._render_each("repository", references.repository)
+        promises_compiler = installs_torch and ends_on_torchkiln and compat.numbers(self.torch or "") >= (2,)
+        return Row(
+            id=self._id(),
+            root=self.project.root,
+            cuda=self.cuda,
+            torch=self.torch,
+            python=python,
+            flavor=point.flavor,
+            claims=self._claims(python, compiler=promises_compiler or point.flavor == "devel"),
+            repositories=_distinct_repositories(repositories) or (self.project.embedded_repository,),
+            tag_names=tags,
+            embedded=not repositories,
+            base=self._base(python) if ours else None,
+            dockerfile=own,
+            packages=self._packages(python) if installs_torch else (),
+            apt=tuple(dict.fromkeys(table.apt)) if ours else (),
+            env=self._render_table("env") if ours else {},
+            vars=point.vars,
+            timeout=table.timeout,
+            allow_cpu=table.allow_cpu,
+            gpu=tuple(dict.fromkeys(table.gpu)),
+            gpu_runner=tuple(table.gpu_runner),
+            max_age=table.max_age,
+            torch_index=table.torch_index,
+            apt_mirror=table.apt_mirror,
+            network=table.network,
+            builder=table.builder,
+            staging=table.staging,
+            runner=table.runner,
+            kubernetes=self._kubernetes(),
+        )
+
+    def _check_axes(self, installs_torch: bool) -> None:
+        point = self.point
+        with self._at("flavor"):
+            if self.cuda == "cpu" and point.flavor != "runtime":
+                raise ConfigError(
+                    f'A {point.flavor} image holds nvcc, so its cuda cannot be "cpu".',
+                    f'Use the runtime flavor, or exclude {{ cuda = "cpu", flavor = "{point.flavor}" }}.',
+                )
+        if not (point.torch and self.torch):
+            return
+        with self._at("torch"):
+            values.torch_for(point.torch, point.cuda)
+        if not installs_torch:
+            return
+        for error in feasibility.obstacles(self.torch, self.cuda, point.python, self.table.target_gpus):
+            self.broken.add("torch")
+            self.mistakes.add(error, self.place)
+        with self._at("python"):
+            if not point.usual_python and "torch" not in self.broken:
+                raise ConfigError(
+                    f"torchkiln does not know torch {self.torch}, so it has no default Python for it.",
+                    'Set one that it has a wheel for, as in python = "3.12".',
+                )
+
+    def _claims(self, python: str | None, *, compiler: bool) -> Claims:
+        table, has_cuda = self.table, self.cuda != "cpu"
+        return Claims(
+            cuda=self.cuda,
+            torch=self.torch,
+            python=python,
+            flavor=self.point.flavor,
+            compiler=compiler,
+            target_gpus=tuple(dict.fromkeys(table.target_gpus)) if has_cuda else (),
+            oldest_driver=table.oldest_driver if has_cuda else None,
+            tests=tuple(table.test),
+            gpu_tests=tuple(table.gpu_test),
+            waive=tuple(dict.fromkeys(table.waive)),
+        )
+
+    def _var_parts(self) -> list[str]:
+        multiplying = (name for name in self.point.vars if not isinstance(self.table.vars[name], Single))
+        return [tag_safe(name + self.point.vars[name]) for name in multiplying]
+
+    def _id(self) -> str:
+        point = self.point
+        parts = [
+            ids.cuda_part(self.cuda),
+            self.torch and f"torch{self.torch}",
+            point.flavor if point.flavor != "runtime" else None,
+            point.python and not isinstance(self.table.python, Single) and f"py{point.python}",
+            *self._var_parts(),
+        ]
+        usual = "-".join(part for part in parts if part)
+        with self._at("name"):
+            return ids.row_id(self._render(self.table.name) if self.table.name else usual)
+        return usual
+
+    def _tags(self, python: str | None) -> tuple[str, ...]:
+        if self.table.tags:
+            return self._render_each("tags", references.tag)
+        parts = [self.torch, ids.cuda_part(self.point.cuda), python and f"py{python}", self.point.flavor]
+        with self._at("tags"):
+            return (references.tag("-".join(filter(None, [*parts, *self._var_parts()]))),)
+        return ()
+
+    def _python_named_by(self, tags: tuple[str, ...]) -> str | None:
+        """A tag must tell the truth, even about an image whose Python torchkiln did not choose."""
+        if any("python" in templates.names(template) for template in self.table.tags):
+            return self.point.usual_python
+        return next((f"3.{match[1]}" for tag in tags if (match := _PYTHON_IN_TAG.search(tag))), None)
+
+    def _own_dockerfile(self) -> tuple[OwnDockerfile | None, bool]:
+        """The row's own Dockerfile, and whether the finished image is built on torchkiln's."""
+        table = self.table
+        if table.dockerfile is None:
+            return None, True
+        build_args = self._render_table("build_args")
+        context = None
+        if table.context:
+            with self._at("context"):
+                context = self.project.find(self._render(table.context), folder=True)
+        with self._at("dockerfile"):
+            path = self.project.find(self._render(table.dockerfile))
+            text = self.project.dockerfile(path)
+            if "build_args" not in self.broken:
+                try:
+                    found = dockerfile.sources(text, build_args)
+                except ConfigError as error:
+                    raise ConfigError(f"In {path.name}, {error.message}", error.hint) from None
+                secrets = tuple(table.secrets)
+                own = OwnDockerfile(path, context or path.parent, found.on_torchkiln, found.images, build_args, secrets)
+                return own, found.ends_on_torchkiln
+        self.broken.add("dockerfile")
+        return None, False
+
+    def _base(self, python: str | None) -> str | None:
+        with self._at("base"):
+            if self.table.base:
+                return references.image(self._render(self.table.base))
+            if self.broken.isdisjoint({"base", "torch", "python", "flavor"}):
+                return _usual_base(self.point, python)
+        return None
+
+    def _packages(self, python: str | None) -> tuple[str, ...]:
+        wanted = [("packages", each) for each in self._render_each("packages", requirements.requirement)]
+        for name in self.table.requirements:
+            with self._at("requirements"):
+                found, mistakes = self.project.requirements(name)
+                wanted += [("requirements", each) for each in found]
+                for error in mistakes:
+                    self.mistakes.add(error, self.place, "requirements")
+        kept = []
+        for key, each in wanted if self.torch and python else ():
+            try:
+                kept.append(requirements.beside_torch(each, self.torch or "", self.cuda, python or ""))
+            except ConfigError as error:
+                self.mistakes.add(error, self.place, key)
+        return tuple(dict.fromkeys(filter(None, kept)))
+
+    def _kubernetes(self) -> Kubernetes:
+        table, pod_template = self.table.kubernetes, None
+        if table.pod_template:
+            with self._at("kubernetes.pod_template"):
+                pod_template = self.project.find(table.pod_template)
+        return Kubernetes(table.context, table.namespace, table.gpus, pod_template)
+
+
+def _distinct_repositories(names: tuple[str, ...]) -> tuple[str, ...]:
+    by_meaning: dict[str, str] = {}
+    for name in names:
+        by_meaning.setdefault(references.normalised(name), name)
+    return tuple(by_meaning.values())
+
+
+def _usual_base(point: Point, python: str | None) -> str:
+    if point.flavor == "manylinux" or python is None:
+        raise ConfigError(
+            "A manylinux row has no default base.",
+            "Set base to an image with this CUDA's nvcc, or set dockerfile to a file that makes one.",
+        )
+    if point.flavor == "runtime" or compat.numbers(point.cuda) >= _FIRST_TOOLKIT_ON_PYPI:
+        return f"python:{python}-slim-bookworm"
+    images = compat.devel_images(point.cuda)
+    if python not in images:
+        other = f", or set python to {listed(images, 'or')}" if images else ""
+        raise ConfigError(
+            f"Before CUDA 13 a devel row takes nvcc from its base, and NVIDIA has no devel image "
+            f"of CUDA {point.cuda} with Python {python}.",
+            f"Set base to an image with that nvcc{other}.",
+        )
+    return images[python]

@@ -1,0 +1,65 @@
+"""{branch}, {sha} and {date}: looked up when first used, and then the same for every row."""
+
+import hashlib
+import os
+import re
+import subprocess
+from datetime import datetime, timezone
+from pathlib import Path
+
+from torchkiln.errors import ConfigError
+
+_LONGEST_BRANCH = 64
+_CI_BRANCH = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME")
+_CI_SHA = ("GITHUB_SHA", "CI_COMMIT_SHA")
+
+
+class Stamps:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._found: dict[str, str] = {}
+
+    def get(self, name: str) -> str:
+        if name not in self._found:
+            self._found[name] = {"branch": self._branch, "sha": self._sha, "date": _date}[name]()
+        if not self._found[name]:
+            raise ConfigError(
+                f"{{{name}}} has no value: git finds no {'branch' if name == 'branch' else 'commit'} in {self._root}.",
+                f"Check out a branch, or set {(_CI_BRANCH if name == 'branch' else _CI_SHA)[-1]}.",
+            )
+        return self._found[name]
+
+    def _branch(self) -> str:
+        branch = self._git("symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/") or _first_set(_CI_BRANCH)
+        safe = tag_safe(branch).lstrip(".-")
+        if branch and (len(safe) > _LONGEST_BRANCH or not branch.isascii() or not safe):
+            # So much is lost that two branches could otherwise share a tag.
+            digest = hashlib.sha256(os.fsencode(branch)).hexdigest()[:8]
+            return f"{safe[: _LONGEST_BRANCH - 9].rstrip('-')}-{digest}".lstrip("-")
+        return safe
+
+    def _sha(self) -> str:
+        return self._git("rev-parse", "--verify", "--quiet", "HEAD") or tag_safe(_first_set(_CI_SHA))
+
+    def _git(self, *arguments: str) -> str:
+        try:
+            done = subprocess.run(["git", *arguments], cwd=self._root, capture_output=True, check=False)
+        except OSError:
+            return ""
+        return os.fsdecode(done.stdout).strip() if done.returncode == 0 else ""
+
+
+def tag_safe(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)
+
+
+def _first_set(variables: tuple[str, ...]) -> str:
+    return next(filter(None, map(os.environ.get, variables)), "")
+
+
+def _date() -> str:
+    epoch = os.environ.get("SOURCE_DATE_EPOCH", "").strip()
+    if epoch and not re.fullmatch(r"[0-9]{1,10}", epoch):
+        raise ConfigError("SOURCE_DATE_EPOCH is not a time.", "Set it to seconds since 1970, or unset it.")
+    moment = datetime.fromtimestamp(int(epoch), timezone.utc) if epoch else datetime.now(timezone.utc)
+    return moment.strftime("%Y%m%d")

@@ -1,0 +1,191 @@
+"""From the parsed file to its [[matrix]] tables, each with the defaults and the TORCHKILN_* variables applied."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import templates
+from torchkiln.matrix.mistakes import Mistakes, did_you_mean, nearest, quoted
+from torchkiln.matrix.schema import KubernetesTable, Table
+
+VARIABLE_KEYS = ("repository", "staging", "gpu", "network", "builder", "torch_index", "apt_mirror")
+
+_TEMPLATE_KEYS = ("tags", "name", "repository", "base", "packages", "dockerfile", "context", "build_args", "env")
+_MERGED_KEYS = ("vars", "env", "build_args")
+# Words from other tools, which spelling alone would not lead to our key.
+_OTHER_WORDS = {"image": "repository", "registry": "repository", "repo": "repository", "pip": "packages"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A table after validation. A key with a mistake is left out of `table`, and named in `broken`."""
+
+    place: str
+    table: Table
+    own_keys: frozenset[str]  # written in this table, not inherited
+    broken: frozenset[str]
+
+
+def read_tables(document: Mapping[str, Any], mistakes: Mistakes) -> list[Entry]:
+    top = dict(document)
+    keys = [key for key in top if _squeezed(key) == "matrix"]
+    tables = [table for key in keys for table in _as_list(top.pop(key))]
+    defaults = _validate(top, "top level", mistakes)
+    if not tables and "matrix" not in defaults.broken:
+        example = 'Add a line [[matrix]], and below it cuda = "11.7" and torch = "2.0.0", for example.'
+        mistakes.add(ConfigError("there is no [[matrix]] table.", example))
+
+    overrides, broken_variables = _variables(mistakes)
+    entries = []
+    for number, table in enumerate(tables, start=1):
+        if isinstance(table, dict):
+            own = _validate(table, f"matrix {number}", mistakes)
+            entries.append(_check_templates(_merge(defaults, own, overrides, broken_variables), mistakes))
+        else:
+            mistakes.add(ConfigError("this is not a table.", "Start each with a line [[matrix]]."), f"matrix {number}")
+    _check_exclusions(entries, defaults, mistakes)
+    return entries
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _squeezed(key: str) -> str:
+    return templates.field_name(key).replace("_", "")
+
+
+@cache
+def _keys_of(model: type[BaseModel]) -> dict[str, str]:
+    return {_squeezed(key): key for key in model.model_fields}
+
+
+def _respell(raw: Mapping[str, Any], model: type[BaseModel]) -> tuple[dict[str, Any], list[tuple[str, ConfigError]]]:
+    """The table under the model's own spelling of each key, and the mistakes, each with the key that was meant."""
+    known = _keys_of(model)
+    table: dict[str, Any] = {}
+    mistakes = []
+    for typed, value in raw.items():
+        key = known.get(_squeezed(typed))
+        if key is None:
+            word = templates.field_name(typed).removesuffix("_version").removesuffix("_versions")
+            meant = _OTHER_WORDS.get(word) or nearest(word, [*known.values(), "matrix"])
+            hint = f'Did you mean "{meant}"?' if meant else "An axis or a value of your own goes in vars."
+            if model is KubernetesTable and _squeezed(typed) in _keys_of(Table):
+                hint = "Every key below [kubernetes] belongs to it. Move this one above."
+            elif word == "matrix":
+                hint = "Tables do not nest. Start each with a line [[matrix]]."
+            mistakes.append((meant or "", ConfigError(f"there is no key {quoted(typed)}.", hint)))
+        elif key in table:
+            mistakes.append((key, ConfigError(f"{key} is set twice, once as {quoted(typed)}.", "Keep one.")))
+        else:
+            table[key] = value
+    return table, mistakes
+
+
+def _validate(raw: Mapping[str, Any], place: str, mistakes: Mistakes) -> Entry:
+    table, misspelled = _respell(raw, Table)
+    broken = {meant for meant, _ in misspelled}
+    for _, error in misspelled:
+        mistakes.add(error, place)
+    if isinstance(table.get("kubernetes"), dict):
+        table["kubernetes"], misspelled = _respell(table["kubernetes"], KubernetesTable)
+        for _, error in misspelled:
+            mistakes.add(error, place, "kubernetes")
+    try:
+        model = Table.model_validate(table)
+    except ValidationError as failure:
+        for details in failure.errors():
+            mistakes.add(_explained(details), place, _key_path(details))
+            table.pop(str(details["loc"][0]), None)
+            broken.add(str(details["loc"][0]))
+        model = Table.model_validate(table)
+    return Entry(place, model, frozenset(table), frozenset(broken))
+
+
+def _explained(details: ErrorDetails) -> ConfigError:
+    cause = details.get("ctx", {}).get("error")
+    if cause is not None and isinstance(cause.args[0], ConfigError):
+        return cause.args[0]
+    # Our own functions read every scalar and list, so only a table's shape is left to pydantic.
+    return ConfigError("Expected a table.", 'Write it as { name = "value" }.')
+
+
+def _key_path(details: ErrorDetails) -> str:
+    location = details["loc"][:1] if "[key]" in details["loc"] else details["loc"]
+    return ".".join(part for part in location if isinstance(part, str) and re.fullmatch(r"[\w -]{1,60}", part))
+
+
+def _variables(mistakes: Mistakes) -> tuple[dict[str, Any], set[str]]:
+    overrides, broken = {}, set()
+    for key in VARIABLE_KEYS:
+        name = f"TORCHKILN_{key.upper()}"
+        text = os.environ.get(name, "").strip()
+        # CI passes a setting that does not exist as empty text. That is harmless, except for where to publish.
+        if key == "repository" and name in os.environ and not text:
+            hint = "Set it to a repository, or unset it to use the file's."
+            mistakes.add(ConfigError(f"{name} is set, but empty.", hint))
+        if not text:
+            continue
+        # GitHub's name for a project may have capitals, and a workflow has no way to lower them.
+        text = text.lower() if key in ("repository", "staging") else text
+        try:
+            table = Table.model_validate({key: re.split(r"[,\s]+", text) if key == "repository" else text})
+            overrides[key] = getattr(table, key)
+        except ValidationError as failure:
+            broken.add(key)
+            mistakes.add(_explained(failure.errors()[0]), f"{key} from {name}")
+    return overrides, broken
+
+
+def _merge(defaults: Entry, own: Entry, overrides: Mapping[str, Any], broken_variables: set[str]) -> Entry:
+    update = {key: getattr(own.table, key) for key in own.own_keys}
+    for key in own.own_keys.intersection(_MERGED_KEYS):
+        update[key] = {**getattr(defaults.table, key), **update[key]}
+    if cluster := update.get("kubernetes"):
+        own_settings = {key: getattr(cluster, key) for key in cluster.model_fields_set}
+        update["kubernetes"] = defaults.table.kubernetes.model_copy(update=own_settings)
+    inherited_mistakes = defaults.broken - own.own_keys.difference(_MERGED_KEYS)
+    table = defaults.table.model_copy(update={**update, **overrides})
+    return Entry(own.place, table, own.own_keys, own.broken | inherited_mistakes | broken_variables)
+
+
+def templates_in(table: Table, key: str) -> Iterator[str]:
+    value = getattr(table, key) or ()
+    yield from [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value
+
+
+def _check_templates(entry: Entry, mistakes: Mistakes) -> Entry:
+    if "vars" in entry.broken:
+        return entry
+    broken = set()
+    for key in _TEMPLATE_KEYS:
+        for template in templates_in(entry.table, key):
+            try:
+                templates.check_names(template, entry.table.vars)
+            except ConfigError as error:
+                broken.add(key)
+                mistakes.add(error, entry.place, key)
+    if not broken:
+        return entry
+    table = entry.table.model_copy(update={key: Table.model_fields[key].default for key in broken})
+    return Entry(entry.place, table, entry.own_keys - broken, entry.broken | broken)
+
+
+def _check_exclusions(entries: list[Entry], defaults: Entry, mistakes: Mistakes) -> None:
+    """A name that no row has would silently exclude nothing. The default may name a var of any table."""
+    if any("vars" in entry.broken for entry in entries):
+        return
+    owners = [(entry, [entry]) for entry in entries if "exclude" in entry.own_keys]
+    for owner, users in [(defaults, entries), *owners]:
+        known = {*templates.AXES, *(name for entry in users for name in entry.table.vars)}
+        for name in (name for exclusion in owner.table.exclude for name in exclusion if name not in known):
+            hint = did_you_mean(name, known, "It takes cuda, torch, python, flavor and each of vars.")
+            mistakes.add(ConfigError(f"There is no axis {quoted(name)}.", hint), owner.place, "exclude")

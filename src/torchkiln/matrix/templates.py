@@ -1,0 +1,98 @@
+"""Templates such as "{torch}-cu{cuda:nodot}". Unlike str.format, they reach no attribute and no index."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix.compat import major_minor
+from torchkiln.matrix.mistakes import listed, nearest
+
+AXES = ("cuda", "torch", "python", "flavor")
+STAMPS = ("branch", "sha", "date")
+MAX_LENGTH = 32_000
+
+_FORMATS: dict[str, Callable[[str], str]] = {
+    "nodot": lambda value: value.replace(".", ""),
+    "short": major_minor,
+    "major": lambda value: value.partition(".")[0],
+    "full": lambda value: value,
+}
+_SHORT_SHA = 7
+_TOKEN = re.compile(r"\{\{|\}\}|(?P<dollar>\$?)\{(?P<field>[^{}]*)\}|[{}]")
+_FIELD = re.compile(r"\s*[A-Za-z][\w-]*\s*(:\s*\w+\s*)*", re.ASCII)
+_LITERAL_BRACES = "Write {{ and }} for braces that are text."
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    formats: tuple[str, ...]
+
+
+def field_name(typed: str) -> str:
+    """The one spelling of an axis or a var."""
+    name = re.sub(r"[ -]", "_", typed.strip().lower())
+    return {"pytorch": "torch", "flavour": "flavor"}.get(name, name)
+
+
+@lru_cache(maxsize=4096)
+def parse(template: str) -> tuple[str | Field, ...]:
+    parts: list[str | Field] = []
+    end = 0
+    for match in _TOKEN.finditer(template):
+        parts += [template[end : match.start()], match[0][0] if match[0] in ("{{", "}}") else _field(match)]
+        end = match.end()
+    return (*parts, template[end:])
+
+
+def _field(match: re.Match[str]) -> Field:
+    if match["field"] is None:
+        raise ConfigError(f"A {match[0]} has no partner.", _LITERAL_BRACES)
+    if not _FIELD.fullmatch(match["field"]):
+        raise ConfigError("Braces take only a name, as in {cuda} or {cuda:nodot}.", _LITERAL_BRACES)
+    name, *formats = (field_name(part) for part in match["field"].split(":"))
+    if match["dollar"]:
+        raise ConfigError(
+            "No shell reads this value, so ${...} is not expanded.",
+            f"A template has no dollar sign: {{cuda}}. {_LITERAL_BRACES}",
+        )
+    for each in formats:
+        if each not in _FORMATS:
+            raise ConfigError(f"{{{name}:...}} has an unknown format.", f"The formats are {listed(_FORMATS)}.")
+    return Field(name, tuple(formats))
+
+
+def names(template: str) -> list[str]:
+    return [part.name for part in parse(template) if isinstance(part, Field)]
+
+
+def check_names(template: str, own_vars: Collection[str]) -> None:
+    known = [*AXES, *STAMPS, *own_vars]
+    unknown = [name for name in dict.fromkeys(names(template)) if name not in known][:5]
+    if unknown:
+        near = [f"{{{each}}}" for name in unknown if (each := nearest(name, known))]
+        raise ConfigError(
+            f"There is no {listed([f'{{{name}}}' for name in unknown], 'or')}.",
+            f"Did you mean {listed(near)}?" if near else f"Templates take {listed([*AXES, *STAMPS, 'each of vars'])}.",
+        )
+
+
+def render(template: str, value_of: Callable[[str], str]) -> str:
+    """Values stay text: braces in one are not a template."""
+    pieces, length = [], 0
+    for part in parse(template):
+        pieces.append(part if isinstance(part, str) else _formatted(part, value_of(part.name)))
+        length += len(pieces[-1])
+        if length > MAX_LENGTH:
+            raise ConfigError(f"The value is longer than {MAX_LENGTH:,} characters.")
+    return "".join(pieces)
+
+
+def _formatted(field: Field, value: str) -> str:
+    if field.name == "sha" and "full" not in field.formats:
+        value = value[:_SHORT_SHA]
+    for each in field.formats:
+        value = _FORMATS[each](value)
+    return value
