@@ -1,5 +1,6 @@
 """What a check says about an image."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,3 +16,11 @@ class Finding:
     seen: str
     fix: str
     waived: bool = False
+
+
+def listed(items: Iterable[str], most: int = 4) -> str:
+    """Distinct items for a sentence: "a, b and c", or "a, b, c, d and 3 more"."""
+    shown = list(dict.fromkeys(items))
+    if len(shown) > most + 1:
+        shown[most:] = [f"{len(shown) - most} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -1,10 +1,31 @@
 """Inspection: the probe collects facts inside an image, and the checks judge them outside."""
 
-from dataclasses import dataclass
+import io
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
+from pydantic import ValidationError
+
+from torchkiln.errors import MachineError
+from torchkiln.gate import probe
+from torchkiln.gate.bench import Bench, portable_bytes, told
+from torchkiln.gate.checks import configuration, hardware, judge
+from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
 from torchkiln.gate.findings import Finding
-from torchkiln.gate.runner import Runner, Subject
+from torchkiln.gate.host_faults import blame_from_output, killed_for_memory
+from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.runner import FILES_DIR, Job, Outcome, Runner, Subject
+from torchkiln.matrix.check_names import UNWAIVABLE
 from torchkiln.matrix.row import Claims
+
+PROBE = "probe.pyz"
+PYTHONS = ("python", "python3")
+# An entrypoint may be a server that ignores its arguments, and it is only ever tried as a last resort.
+ENTRYPOINT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -42,5 +63,165 @@ class Inspection:
     through_entrypoint: bool = False  # that command works only after the image's own entrypoint
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    """One way of starting the probe, and what came of it."""
+
+    bench: Bench
+    outcome: Outcome
+    facts: Facts | None
+
+    @property
+    def reach(self) -> int:
+        """How far it got, to tell the most telling of several failures."""
+        if self.facts is None:
+            return 0 if self.outcome.exit_code == 127 else 1
+        return 2 if self.facts.torch is None else 4 if self.facts.torch.imported else 3
+
+
 def inspect(runner: Runner, image: Subject, claims: Claims, timeout: float) -> Inspection:
-    raise NotImplementedError
+    """Needs no GPU. Whatever is wrong with the image is a finding; a fault of the machine raises MachineError."""
+    findings = list(configuration.platform(image))
+    if findings or claims.flavor == "manylinux":
+        findings += configuration.credentials_left_in(image, {})
+        return Inspection(Contents(), _for_report(findings, claims))
+
+    attempt = _find_torch(Bench(runner, image, timeout), claims)
+    facts, contents = attempt.facts, Contents()
+    if facts is None:
+        findings.append(_probe_failed(attempt))
+    elif facts.torch is None:
+        findings.append(_no_torch(facts))
+        contents = Contents(python=facts.python, glibc=facts.glibc, nvcc=facts.nvcc)
+    else:
+        _blame_memory(facts.torch)
+        case = Case(facts, facts.torch, image, claims)
+        findings += judge(case)
+        contents = _contents(case)
+    findings += configuration.credentials_left_in(image, _credential_files(attempt))
+    bench = attempt.bench
+    return Inspection(contents, _for_report(findings, claims), bench.python, bench.through_entrypoint)
+
+
+@cache
+def probe_archive() -> bytes:
+    """The probe as one file that Python can run. Uncompressed, as an image's Python may lack zlib."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), "from torchkiln_probe.collect import main\nmain()\n")
+        for path in sorted(Path(probe.__file__).parent.glob("*.py")):
+            archive.writestr(zipfile.ZipInfo(f"torchkiln_probe/{path.name}"), portable_bytes(path))
+    return buffer.getvalue()
+
+
+def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
+    benches = [bench]
+    if bench.image.entrypoint:  # it may activate a conda environment
+        benches.append(replace(bench, through_entrypoint=True, timeout=min(bench.timeout, ENTRYPOINT_SECONDS)))
+    attempts = []
+    for each in benches:
+        for python in PYTHONS:
+            attempt = _run_probe(replace(each, python=(python,)), claims)
+            if attempt.facts and attempt.facts.torch and attempt.facts.torch.imported:
+                return attempt
+            attempts.append(attempt)
+            if attempt.outcome.exit_code is None or (attempt.facts and attempt.facts.torch):
+                break  # `python3` would be the same Python
+    return max(attempts, key=lambda attempt: attempt.reach)
+
+
+def _run_probe(bench: Bench, claims: Claims) -> _Attempt:
+    arguments = [f"--seconds={bench.timeout * 0.8:.1f}"]  # so that it can still say what hung
+    if claims.compiler or claims.flavor == "devel":
+        arguments.append("--compiler")
+    # A cluster may name the user that it puts in place of root, which would hide that the image does not.
+    env = {} if bench.image.env.get("USER") else {"USER": ""}
+    outcome = bench.run_python(f"{FILES_DIR}/{PROBE}", *arguments, files={PROBE: probe_archive()}, env=env)
+    facts = _facts(outcome)
+    if facts is None:
+        blame_from_output(replace(outcome, output=scrub(outcome.output, bench.image.env)), on_gpu=False)
+    return _Attempt(bench, outcome, facts)
+
+
+def _facts(outcome: Outcome) -> Facts | None:
+    try:
+        return Facts.model_validate_json(told(outcome.output, probe.MARK) or "") if outcome.exit_code == 0 else None
+    except ValidationError:
+        return None
+
+
+def _blame_memory(torch: Torch) -> None:
+    errors = [torch.error, torch.cudnn_error, torch.numpy_error, torch.cpp_extension_error, torch.torchvision_error]
+    if any(error and error.startswith("it died of SIGKILL") for error in [*errors, *torch.load_errors.values()]):
+        raise killed_for_memory("")
+
+
+def _credential_files(attempt: _Attempt) -> dict[str, str]:
+    """Whoever pulls an image can read root's files, even if the image's own user cannot."""
+    if attempt.facts is None:
+        return {}
+    found, bench = dict(attempt.facts.credential_files), attempt.bench
+    if attempt.facts.uid != 0 and not runs_as_root(bench.image):
+        command = (attempt.facts.executable, f"{FILES_DIR}/{PROBE}", "--only-credentials")
+        with suppress(MachineError):  # a cluster may allow no root
+            job = Job(bench.image, command, bench.timeout, {PROBE: probe_archive()}, user="0")
+            as_root = _facts(bench.runner.run(job))
+            found.update(as_root.credential_files if as_root else {})
+    return found
+
+
+def _probe_failed(attempt: _Attempt) -> Finding:
+    outcome, bench = attempt.outcome, attempt.bench
+    if outcome.exit_code == 127 and "shared librar" not in outcome.output:
+        return Finding(
+            "probe-failed",
+            "error",
+            "The image has no `python` or `python3` on its PATH.",
+            "Put the Python that has torch first on PATH, with ENV.",
+        )
+    ending = "said nothing" if outcome.exit_code == 0 else bench.ending(outcome)
+    lines = [line for line in scrub(outcome.output, bench.image.env).splitlines() if probe.MARK not in line]
+    last_words = " ".join(" ".join(lines[-3:]).split())[-400:]
+    return Finding(
+        "probe-failed",
+        "error",
+        f"The probe {ending}" + (f": {last_words}" if last_words else "."),
+        f"See that `{bench.python[0]} -c 'import torch'` works in the image, and is Python 3.7 or later.",
+    )
+
+
+def _no_torch(facts: Facts) -> Finding:
+    return Finding(
+        "torch-import",
+        "error",
+        f"{facts.executable} has no torch.",
+        "Install it, or put the Python that has it first on PATH, with ENV. A shell's start-up files are not read.",
+    )
+
+
+def _contents(case: Case) -> Contents:
+    torch, facts = case.torch, case.facts
+    has_cuda = case.cuda != "cpu"
+    return Contents(
+        torch=torch.version and torch.version.partition("+")[0],
+        cuda=case.cuda if torch.version else None,
+        python=facts.python,
+        cudnn=_cudnn_version(torch.cudnn) if torch.cudnn else None,
+        archs=(hardware.usable_archs(case) or torch.archs) if has_cuda else (),
+        oldest_driver=hardware.oldest_usable_driver(case) if has_cuda else None,
+        glibc=facts.glibc,
+        nvcc=facts.nvcc,
+    )
+
+
+def _cudnn_version(number: int) -> str:
+    major, rest = divmod(number, 10_000 if number >= 90_000 else 1_000)  # 8500 is 8.5, and 91002 is 9.10
+    return f"{major}.{rest // 100}"
+
+
+def _for_report(findings: Iterable[Finding], claims: Claims) -> tuple[Finding, ...]:
+    """Errors first, with the waived ones marked."""
+    excused = set(claims.waive) - UNWAIVABLE
+    return tuple(
+        replace(finding, waived=finding.check in excused) for finding in sorted(findings, key=lambda each: each.level)
+    )

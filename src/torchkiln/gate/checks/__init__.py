@@ -1,0 +1,53 @@
+"""The checks: pure functions from what the probe saw to findings.
+
+To add one, list it here, name it in `matrix/check_names.py` and describe it in `docs/checks.md`.
+"""
+
+from collections.abc import Callable, Iterator
+
+from torchkiln.gate.checks import driver, extensions, hardware, installed, libraries
+from torchkiln.gate.checks.facts import Case
+from torchkiln.gate.findings import Finding
+
+Check = Callable[[Case], Iterator[Finding]]
+
+FOR_EVERY_TORCH: tuple[Check, ...] = (
+    installed.torch_version,
+    installed.cuda_build,
+    installed.python_version,
+    installed.torch_import,
+    installed.numpy,
+    installed.cpp_extension,
+    installed.unnamed_user,
+    installed.compiler,
+    installed.pip_install,
+    extensions.torchvision,
+    extensions.others,
+    libraries.unreadable,
+    libraries.executable_stack,
+    hardware.target_gpus_on_cpu_build,
+)
+FOR_GPUS: tuple[Check, ...] = (
+    libraries.missing,
+    libraries.damaged,
+    libraries.shadowed,
+    libraries.nvrtc_name,
+    libraries.two_cuda_majors,
+    extensions.without_cuda,
+    driver.devices_hidden,
+    driver.devices_not_requested,
+    driver.compute_capability,
+    driver.kubernetes_path,
+    driver.stub,
+    driver.compat_driver,
+    driver.baked_in,
+    hardware.target_gpus,
+    hardware.common_gpu,
+    hardware.driver_floor,
+    hardware.oldest_driver,
+)
+
+
+def judge(case: Case) -> list[Finding]:
+    checks = FOR_EVERY_TORCH + (FOR_GPUS if case.is_for_gpus else ())
+    return [finding for check in checks for finding in check(case)]

@@ -1,0 +1,81 @@
+"""Do the compiled operators of other packages load, and were they built for a GPU?"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from torchkiln.gate.checks.facts import Case, Extension
+from torchkiln.gate.findings import Finding
+from torchkiln.matrix import compat
+
+# The driver is absent from the probe's container on purpose, and the stack has a check of its own.
+_NOT_THIS_FAULT = re.compile(r"lib(cuda|nvidia-ml)\.so[.\d]*: cannot open|cannot enable executable stack")
+_OTHER_TORCH = re.compile(
+    r"undefined symbol: (_Z\w*(3c10|2at|5torch|6caffe2)|aoti_|torch_)|lib(torch|c10)(_c\w+)?\.so: "
+)
+_HAS_GPU_OPERATORS = {"torchvision", "pytorch3d", "detectron2", "mmcv", "torch_scatter", "torch_sparse", "xformers"}
+
+
+def by_package(case: Case) -> dict[str, list[Extension]]:
+    packages = defaultdict(list)
+    for extension in case.facts.extensions:
+        packages[extension.package].append(extension)
+    return packages
+
+
+def torchvision(case: Case) -> Iterator[Finding]:
+    error = case.torch.torchvision_error
+    if not error or (case.torch.numpy_error and "numpy" in error.lower()):
+        return
+    release = compat.release(case.torch.version or "")
+    wanted = f"torchvision=={release.torchvision}" if release else "the torchvision that goes with this torch"
+    yield Finding(
+        "torchvision-mismatch",
+        "error",
+        f"The operators of torchvision {case.facts.packages.get('torchvision', '')} do not work with "
+        f"torch {case.torch.version}: {_load_error(case, 'torchvision') or error}",
+        f"Install {wanted}, from the same index as torch.",
+    )
+
+
+def others(case: Case) -> Iterator[Finding]:
+    for package in by_package(case):
+        error = _load_error(case, package)
+        if error and package != "torchvision":
+            yield Finding(
+                "extension-broken",
+                "error",
+                f"The compiled operators of {package} do not load with torch {case.torch.version}: {error}",
+                f"Install a build of {package} for this torch and CUDA, "
+                "or compile it here with `pip install --no-build-isolation`.",
+            )
+
+
+def _load_error(case: Case, package: str) -> str | None:
+    """Packages ship optional libraries, and one for each FFmpeg or torch. Those may fail while the package works."""
+    errors = {each.path: case.torch.load_errors.get(each.path) for each in by_package(case).get(package, [])}
+    failed = {path: error for path, error in errors.items() if error and not _NOT_THIS_FAULT.search(error)}
+    working = {_family(path) for path in errors if path not in failed}
+    for path, error in failed.items():
+        is_main = PurePosixPath(path).name.startswith("_C.")
+        if not working or is_main or (_OTHER_TORCH.search(error) and _family(path) not in working):
+            return error
+    return None
+
+
+def _family(path: str) -> str:
+    return re.sub(r"\d+|cpu|cuda|rocm", "", PurePosixPath(path).name)
+
+
+def without_cuda(case: Case) -> Iterator[Finding]:
+    for package, libraries in by_package(case).items():
+        should_have = package in _HAS_GPU_OPERATORS or any(each.says_cpu_only for each in libraries)
+        if should_have and not any(each.archs for each in libraries):
+            yield Finding(
+                "extension-without-cuda",
+                "error",
+                f"{package} was compiled without CUDA, so its operators fail on a GPU.",
+                "Install its CUDA build. To compile it where no GPU is visible, as in a Docker build, "
+                "set FORCE_CUDA=1 and TORCH_CUDA_ARCH_LIST.",
+            )

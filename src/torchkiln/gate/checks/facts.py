@@ -1,0 +1,117 @@
+"""What the probe saw. A field named `error`, or ending so, is None where all went well."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from torchkiln.gate.runner import Subject
+from torchkiln.matrix.compat import major_minor
+from torchkiln.matrix.row import Claims
+
+
+class _Fact(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Torch(_Fact):
+    folder: str = ""
+    version: str | None = None
+    cuda: str | None = None
+    hip: str | None = None
+    archs: tuple[str, ...] = ()
+    cudnn: int | None = None
+    imported: bool = False
+    error: str | None = None  # of the import, or of the process once that was done
+    cudnn_error: str | None = None
+    numpy_error: str | None = None
+    cpp_extension_error: str | None = None
+    torchvision_error: str | None = None
+    load_errors: dict[str, str | None] = {}  # by the path of each extension
+    asks_for_user_name: str | None = None  # the file that fails when the user has no name
+
+
+class Library(_Fact):
+    """A library that torch opens, at import or later."""
+
+    name: str
+    opener: str = "torch"
+    path: str | None = None  # the file that the loader would take
+    version: str | None = None  # where that file's name tells
+    damage: str | None = None
+    executable_stack: bool = False
+    readable: bool = True  # by the probe's user
+    closed: str | None = None  # the file, or a folder above it, that other users cannot open
+    package: str | None = None  # the wheel that brought a library of this name
+    package_version: str | None = None
+    package_path: str | None = None  # the wheel's copy, if it is still there
+    is_another_copy: bool = False  # `path` differs from the wheel's copy in its bytes
+
+
+class DriverFile(_Fact):
+    """A file of the image that has the name of a part of the driver."""
+
+    name: str  # under which the loader would find it
+    path: str
+    kind: Literal["stub", "compat", "driver"]
+    source: Literal["LD_PRELOAD", "RPATH", "LD_LIBRARY_PATH", "RUNPATH", "ld.so.conf", "system"]
+    before_host: bool  # the loader comes upon it before the host's driver
+
+
+class Extension(_Fact):
+    """A library that is linked against torch."""
+
+    package: str
+    path: str
+    archs: tuple[str, ...] = ()
+    cuda_major: int | None = None
+    says_cpu_only: bool = False
+
+
+class Pip(_Fact):
+    present: bool = True
+    other_installers: tuple[str, ...] = ()
+    error: str | None = None
+    externally_managed: bool = False
+    wants_venv: bool = False
+    dangling_settings: tuple[str, ...] = ()  # those that name a file that is not there
+
+
+class Facts(_Fact):
+    python: str
+    uid: int
+    executable: str = "python"
+    glibc: str | None = None
+    nvcc: str | None = None
+    env: dict[str, str] = {}  # a few variables, as Python saw them after its start-up
+    packages: dict[str, str] = {}
+    torch: Torch | None = None
+    libraries: tuple[Library, ...] = ()
+    driver_files: tuple[DriverFile, ...] = ()
+    extensions: tuple[Extension, ...] = ()
+    pip: Pip = Pip()
+    compiler_error: str | None = None
+    credential_files: dict[str, str] = {}  # the kind of credential in each
+
+
+def runs_as_root(image: Subject) -> bool:
+    return image.user.partition(":")[0] in ("", "0", "root")
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that a check may go by, for an image that has torch."""
+
+    facts: Facts
+    torch: Torch
+    image: Subject
+    claims: Claims
+
+    @property
+    def cuda(self) -> str:
+        """The CUDA that torch was built for, or "cpu"."""
+        return major_minor(self.torch.cuda) if self.torch.cuda else "cpu"
+
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.cuda != "cpu" and self.claims.cuda != "cpu"

@@ -1,0 +1,177 @@
+"""Which GPUs and drivers does the image work on, and are the row's among them?"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+
+from torchkiln.gate.checks.driver import is_legacy
+from torchkiln.gate.checks.extensions import by_package
+from torchkiln.gate.checks.facts import Case
+from torchkiln.gate.findings import Finding, listed
+from torchkiln.matrix import compat
+from torchkiln.matrix.compat import numbers
+
+_CONSTRAINT = re.compile(r"(cuda|driver)(>=|<=|=|>|<)(\d[\d.]*)")
+
+
+def _capability(arch: str) -> compat.Capability:
+    return divmod(int(re.sub(r"\D", "", arch) or 0), 10)
+
+
+def _in_order(archs: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(archs), key=lambda arch: (arch.startswith("compute"), _capability(arch), arch)))
+
+
+def _kernels(case: Case) -> dict[str, tuple[str, ...]]:
+    """The archs of torch, and of each package that has kernels of its own."""
+    archs = {name: [arch for each in files for arch in each.archs] for name, files in by_package(case).items()}
+    return {name: _in_order(each) for name, each in {"torch": case.torch.archs, **archs}.items() if each}
+
+
+def usable_archs(case: Case) -> tuple[str, ...]:
+    """torch's archs, narrowed to those that every extension runs on too. Empty if they have none in common."""
+    kernels = _kernels(case)
+
+    def suits_all(arch: str) -> bool:
+        return all(compat.runs_on(archs, _capability(arch)) for archs in kernels.values())
+
+    own = kernels.get("torch", ())
+    if all(map(suits_all, own)):
+        return own
+    return _in_order(arch for archs in kernels.values() for arch in archs if arch.startswith("sm_") and suits_all(arch))
+
+
+def target_gpus(case: Case) -> Iterator[Finding]:
+    for package, archs in _kernels(case).items():
+        lacking = [gpu for gpu in case.claims.target_gpus if not compat.runs_on(archs, compat.capability(gpu))]
+        if lacking:
+            wanted = ";".join(dict.fromkeys("{}.{}".format(*compat.capability(gpu)) for gpu in case.claims.target_gpus))
+            yield Finding(
+                "target-gpu",
+                "error",
+                f"{package} has no kernels for {listed(lacking)}, only for {' '.join(archs)}.",
+                "Use a build of torch that has them; `torchkiln plan` names the nearest for a row with `target_gpus`."
+                if package == "torch"
+                else f'Compile {package} with TORCH_CUDA_ARCH_LIST="{wanted}".',
+            )
+
+
+def target_gpus_on_cpu_build(case: Case) -> Iterator[Finding]:
+    if case.claims.target_gpus and case.claims.cuda is None and case.torch.version and case.cuda == "cpu":
+        seen = f"torch {case.torch.version} has no CUDA, so it cannot use {listed(case.claims.target_gpus)}."
+        yield Finding("target-gpu", "error", seen, "Install a CUDA build of torch.")
+
+
+def common_gpu(case: Case) -> Iterator[Finding]:
+    kernels = _kernels(case)
+    if "torch" in kernels and not usable_archs(case):
+        held = "; ".join(f"{package} has {' '.join(archs)}" for package, archs in kernels.items())
+        yield Finding(
+            "extension-for-other-gpus",
+            "error",
+            f"No GPU runs both torch and its extensions: {held}.",
+            "Compile the extensions with a TORCH_CUDA_ARCH_LIST of GPUs that this torch has kernels for.",
+        )
+
+
+def _requirements(env: Mapping[str, str]) -> dict[str, str]:
+    """What NVIDIA's runtime demands of the host's driver, by the variable that says so."""
+    if env.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
+        return {}
+    demands = {name: value for name, value in env.items() if name.startswith("NVIDIA_REQUIRE_") and value.strip()}
+    if is_legacy(env):
+        demands["CUDA_VERSION"] = f"cuda>={compat.major_minor(env['CUDA_VERSION'])}"
+    return demands
+
+
+def _bounds(alternative: str) -> Iterator[tuple[str, str]]:
+    """Its comparisons, each with a version of the driver."""
+    for subject, operator, version in _CONSTRAINT.findall(alternative):
+        if subject == "driver":
+            yield operator, version
+        elif operator in (">=", ">", "=") and (driver := _driver_for(version)):
+            yield ">=", driver
+
+
+def _driver_for(cuda: str) -> str | None:
+    """A release that the table lacks needs at least the driver of the last one before it."""
+    wanted = (*numbers(cuda), 0)[:2]
+    earlier = ("{}.{}".format(*each) for each in product(range(30, 9, -1), range(9, -1, -1)) if each <= wanted)
+    return next(filter(None, map(compat.toolkit_driver, earlier)), None)
+
+
+def _floor(requirement: str) -> str | None:
+    """The oldest driver that passes on any card. Spaces mean "or", and commas "and"."""
+    floors = [
+        max((version for operator, version in _bounds(each) if "<" not in operator), key=numbers, default="")
+        for each in requirement.split()
+        if "brand" not in each
+    ]
+    return min(floors, key=numbers, default="") or None
+
+
+def _is_older(driver: str, than: str) -> bool:
+    """A bare branch, such as "525", stands for its last release."""
+    digits = min(len(numbers(driver)), len(numbers(than)))
+    return numbers(driver)[:digits] < numbers(than)[:digits]
+
+
+def _admits(requirement: str, driver: str) -> bool:
+    def holds(operator: str, version: str) -> bool:
+        sign = "<" if _is_older(driver, version) else ">" if _is_older(version, driver) else "="
+        return sign in operator
+
+    return any(all(holds(*bound) for bound in _bounds(each)) for each in requirement.split())
+
+
+def driver_floor(case: Case) -> Iterator[Finding]:
+    oldest, paired = compat.min_driver(case.cuda), compat.toolkit_driver(case.cuda)
+    for name, requirement in _requirements(case.image.env).items():
+        # NVIDIA's own images ask for their toolkit's driver, on purpose. CUDA_VERSION does so by accident.
+        fair = oldest if name == "CUDA_VERSION" else paired
+        floor = _floor(requirement)
+        if floor and fair and numbers(floor)[0] > numbers(fair)[0]:
+            lowest = case.cuda if numbers(case.cuda) < (11,) else f"{numbers(case.cuda)[0]}.0"
+            yield Finding(
+                "driver-floor-too-high",
+                "warning",
+                f"{name} makes NVIDIA's runtime refuse drivers before {floor}, though this torch runs from {oldest}.",
+                f'Add `ENV {"NVIDIA_REQUIRE_CUDA" if name == "CUDA_VERSION" else name}="cuda>={lowest}"`.',
+            )
+
+
+def _binary_floors(case: Case) -> dict[str, str]:
+    cudas = {f"torch's CUDA {case.cuda}": case.cuda}
+    for each in case.facts.extensions:
+        if each.cuda_major and each.cuda_major > numbers(case.cuda)[0]:
+            cudas[f"{each.package}'s CUDA {each.cuda_major}"] = f"{each.cuda_major}.0"
+    return {reason: driver for reason, cuda in cudas.items() if (driver := compat.min_driver(cuda))}
+
+
+def oldest_usable_driver(case: Case) -> str | None:
+    floors = [*_binary_floors(case).values(), *filter(None, map(_floor, _requirements(case.image.env).values()))]
+    return max(floors, key=numbers, default=None)
+
+
+def oldest_driver(case: Case) -> Iterator[Finding]:
+    claimed = case.claims.oldest_driver
+    if not claimed:
+        return
+    floors = _binary_floors(case)
+    for package, archs in _kernels(case).items():
+        compiled = [arch for arch in archs if arch.startswith("sm_")]
+        for gpu in case.claims.target_gpus:
+            card, paired = compat.capability(gpu), compat.toolkit_driver(case.cuda)
+            if paired and compat.runs_on(archs, card) and not compat.runs_on(compiled, card):
+                floors[f"compiling {package}'s PTX for {gpu}"] = paired
+    reasons = [f"{reason} needs {driver}" for reason, driver in floors.items() if _is_older(claimed, driver)]
+    reasons += [
+        f"{name} refuses it" for name, demand in _requirements(case.image.env).items() if not _admits(demand, claimed)
+    ]
+    if reasons:
+        yield Finding(
+            "oldest-driver",
+            "error",
+            f"The image does not work on driver {claimed}: {listed(reasons)}.",
+            "Use an older CUDA or a lower requirement, or raise `oldest_driver`.",
+        )

@@ -1,0 +1,153 @@
+"""Is what is installed the row's, and does it work?"""
+
+from collections.abc import Iterator
+
+from packaging.version import InvalidVersion, Version
+
+from torchkiln.gate.checks.facts import Case
+from torchkiln.gate.findings import Finding
+from torchkiln.matrix import compat
+
+
+def torch_version(case: Case) -> Iterator[Finding]:
+    claimed, held = case.claims.torch, case.torch.version
+    if claimed and held and not _is_release(held, claimed):
+        yield Finding(
+            "torch-version",
+            "error",
+            f"The image holds torch {held}, not {claimed}.",
+            f"A later install may have replaced it. Name torch=={claimed} in every `pip install`, "
+            "or in a file that PIP_CONSTRAINT points to.",
+        )
+
+
+def _is_release(held: str, claimed: str) -> bool:
+    try:
+        version, wanted = Version(held), Version(claimed)
+    except InvalidVersion:
+        return held == claimed
+    if wanted.is_prerelease:
+        return version.public == wanted.public
+    from_source = version.pre == ("a", 0) and version.local is not None  # a release's tag builds as 2.1.0a0+git1234
+    return version.release[: len(wanted.release)] == wanted.release and (from_source or not version.is_prerelease)
+
+
+def cuda_build(case: Case) -> Iterator[Finding]:
+    if not case.claims.cuda or not case.torch.version:
+        return
+    claimed = compat.major_minor(case.claims.cuda)
+    if claimed != case.cuda:
+        held = "ROCm" if case.torch.hip else _build_name(case.cuda)
+        variant = "cpu" if claimed == "cpu" else "cu" + claimed.replace(".", "")
+        yield Finding(
+            "cuda-build",
+            "error",
+            f"torch {case.torch.version} was built for {held}, not for {_build_name(claimed)}.",
+            f"Install the +{variant} build from PyTorch's own index. PyPI has only one build of each release.",
+        )
+
+
+def _build_name(cuda: str) -> str:
+    return "the CPU" if cuda == "cpu" else f"CUDA {cuda}"
+
+
+def python_version(case: Case) -> Iterator[Finding]:
+    claimed = compat.numbers(case.claims.python or "")
+    if compat.numbers(case.facts.python)[: len(claimed)] != claimed:
+        yield Finding(
+            "python-version",
+            "error",
+            f"{case.facts.executable} is Python {case.facts.python}, not {case.claims.python}.",
+            "Use a base with that Python and put it first on PATH, or correct `python`.",
+        )
+
+
+def torch_import(case: Case) -> Iterator[Finding]:
+    if not case.torch.imported:
+        yield Finding(
+            "torch-import",
+            "error",
+            f"`import torch` fails: {case.torch.error}",
+            "Mend what the other findings name. If there are none, reinstall torch with its dependencies.",
+        )
+    elif case.torch.error:
+        yield Finding(
+            "probe-failed",
+            "error",
+            f"torch was imported, but trying it out did not finish: {case.torch.error}",
+            "Raise `timeout` if this machine is slow. Otherwise look for what the image runs when Python starts.",
+        )
+
+
+def numpy(case: Case) -> Iterator[Finding]:
+    error, version = case.torch.numpy_error, case.facts.packages.get("numpy", "")
+    if not error:
+        return
+    release = compat.release(case.torch.version or "")
+    requirement = '"numpy<2"' if release and release.needs_numpy_lt2 else "--upgrade numpy"
+    fix = f"Run `pip install {requirement}` after all other installs."
+    if "No module named 'numpy'" in error:
+        yield Finding("numpy-missing", "warning", "NumPy is not installed, so `Tensor.numpy()` fails.", fix)
+    else:
+        seen = f"torch {case.torch.version} cannot exchange arrays with NumPy {version}".rstrip()
+        yield Finding("numpy-mismatch", "error", f"{seen}: {error}", fix)
+
+
+def cpp_extension(case: Case) -> Iterator[Finding]:
+    error = case.torch.cpp_extension_error
+    if error:
+        is_old = compat.numbers(case.torch.version or "") < (2, 3)
+        requirement = '"setuptools<70"' if is_old else "setuptools"
+        yield Finding(
+            "cpp-extension-broken",
+            "warning",
+            f"No extension can be built, as torch.utils.cpp_extension fails with "
+            f"setuptools {case.facts.packages.get('setuptools', 'absent')}: {error}",
+            f"Run `pip install {requirement}`.",
+        )
+
+
+def unnamed_user(case: Case) -> Iterator[Finding]:
+    if case.torch.asks_for_user_name:
+        yield Finding(
+            "unnamed-user",
+            "warning",
+            f"Under a user id with no name, as on OpenShift or with `docker run --user`, "
+            f"{case.torch.asks_for_user_name} fails to look up the user.",
+            "Add `ENV USER=torch`. Python takes the name from there.",
+        )
+
+
+def compiler(case: Case) -> Iterator[Finding]:
+    if case.facts.compiler_error:
+        yield Finding(
+            "compiler-missing",
+            "error",
+            f"The row promises a compiler, for torch.compile and extensions, but {case.facts.compiler_error}",
+            "Install g++ and Python's headers (python3-dev for a distribution's Python).",
+        )
+
+
+def pip_install(case: Case) -> Iterator[Finding]:
+    for seen, fix in _pip_faults(case):
+        yield Finding("pip-install-broken", "warning", f"`pip install` would fail in a derived image: {seen}", fix)
+
+
+def _pip_faults(case: Case) -> Iterator[tuple[str, str]]:
+    pip = case.facts.pip
+    if not pip.present and not pip.other_installers:
+        yield f"{case.facts.executable} has no pip.", "Run `python -m ensurepip`, or `uv venv --seed`."
+    if pip.error:
+        yield pip.error, "Reinstall pip, or mend its configuration."
+    if pip.externally_managed:
+        yield (
+            "this Python is externally managed (PEP 668).",
+            "Install torch in a virtual environment that is first on PATH, or add `ENV PIP_BREAK_SYSTEM_PACKAGES=1`.",
+        )
+    if pip.wants_venv:
+        yield "pip is set to require a virtual environment, and torch is not in one.", "Unset `require-virtualenv`."
+    if pip.dangling_settings:
+        yield (
+            f"pip's settings name what is not in the image ({'; '.join(pip.dangling_settings)}).",
+            "Give settings that only the build needs with ARG, not with ENV or in pip.conf.",
+        )

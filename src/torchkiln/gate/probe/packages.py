@@ -1,0 +1,101 @@
+"""What is installed, read from the disk without importing any of it."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+import sysconfig
+from typing import Any, Iterator, NamedTuple
+
+from . import elf
+
+_TORCH_LIBRARY = re.compile(r"lib(torch|c10)(_cpu|_cuda\w*|_python)?\.so")
+# The parts of torch itself, and folders that are large and never hold an extension.
+_SKIPPED = {"torch", "functorch", "nvfuser", "nvidia", "__pycache__", "build", "include", "node_modules"}
+_MOST_FOLDERS = 100_000
+
+
+class Distribution(NamedTuple):
+    name: str
+    version: str
+    folder: str  # its metadata
+
+    def libraries(self) -> list[str]:
+        """The shared libraries that it installed, whether or not they are still there."""
+        paths = (line.rsplit(",", 2)[0] for line in text_of(f"{self.folder}/RECORD").splitlines())
+        root = os.path.dirname(self.folder)
+        return [os.path.join(root, path) for path in paths if re.search(r"\.so(\.\d+)*$", path)]
+
+
+def text_of(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def distributions() -> dict[str, Distribution]:
+    found: dict[str, Distribution] = {}
+    for root in sys.path:
+        for folder in sorted(glob.glob(f"{glob.escape(root)}/*-info")):
+            match = re.match(r"([^-]+)-([^-]+).*\.(dist|egg)-info", os.path.basename(folder))
+            if match:
+                name = re.sub(r"[_.]+", "-", match.group(1)).lower()
+                found.setdefault(name, Distribution(name, match.group(2), folder))
+    return found
+
+
+def extension_files(installed: dict[str, Distribution]) -> dict[str, str]:
+    """Each library that is linked against torch, with the name of its package."""
+    standard = os.path.realpath(os.path.dirname(os.__file__))
+    roots = [root for root in sys.path if os.path.isdir(root) and os.path.realpath(root) not in (standard, "/")]
+    for each in installed.values():
+        source = text_of(f"{each.folder}/direct_url.json")
+        if re.search(r'"editable":\s*true', source):
+            roots += re.findall(r'"file://([^"]+)"', source)
+
+    found: dict[str, tuple[str, str]] = {}
+    for root in roots:
+        for path in _shared_libraries(root):
+            package = os.path.relpath(path, root).split(os.sep)[0].split(".")[0]
+            # As on import, a package hides its namesakes further down the path.
+            hidden = any(os.path.isfile(f"{each}/{package}/__init__.py") for each in roots[: roots.index(root)])
+            if not hidden and any(map(_TORCH_LIBRARY.fullmatch, elf.read(path).needed)):
+                found.setdefault(os.path.realpath(path), (path, package))
+    return dict(found.values())
+
+
+def _shared_libraries(root: str) -> Iterator[str]:
+    this_python = sysconfig.get_config_var("EXT_SUFFIX") or ""
+    for count, (folder, children, files) in enumerate(os.walk(root)):
+        if count > _MOST_FOLDERS:
+            return
+        children[:] = sorted(name for name in children if name not in _SKIPPED and not re.search(r"^\.|-", name))
+        for name in sorted(files):
+            if name.endswith(".so") and (".cpython-" not in name or name.endswith(this_python)):
+                yield os.path.join(folder, name)
+
+
+def describe_extension(path: str, package: str) -> dict[str, Any]:
+    library = elf.read(path)
+    archs = elf.gpu_archs(library)
+    runtimes = [re.match(r"libcudart\b.*\.so\.(\d+)", name) for name in library.needed]
+    return {
+        "package": package,
+        "path": path,
+        "archs": archs,
+        "cuda_major": next((int(match.group(1)) for match in runtimes if match), None),
+        "says_cpu_only": not archs and _says_cpu_only(library),
+    }
+
+
+def _says_cpu_only(library: elf.Elf) -> bool:
+    """Extensions with a GPU path that was left out keep a message for it: "Not compiled with GPU support"."""
+    return any(
+        elf.mentions(library, prefix, rb"(GPU|CUDA)")
+        for verb in (b"compiled", b"built")
+        for prefix in (b"ot " + verb + b" with ", verb + b" without ")
+    )

@@ -1,0 +1,111 @@
+"""Imports torch once, then tries it out. Each trial runs in a fork of that process, so none can spoil another."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import getpass
+import importlib.util
+import os
+import pwd
+import re
+import traceback
+from typing import Any, Iterator
+
+from . import elf
+from .isolation import Child, attempt
+from .packages import text_of
+
+_CACHE_MODULES = ("runtime.cache_dir_utils", "runtime.runtime_utils", "utils", "codecache")  # it has moved about
+
+
+def run(extensions: dict[str, str], deadline: float) -> Iterator[dict[str, Any]]:
+    # Forked before the import, because a nameless user can break the import itself.
+    nameless = None if _user_is_named_by_variable() else Child(_as_nameless_user)
+
+    import torch
+
+    arch_flags = getattr(torch._C, "_cuda_getArchFlags", None)  # torch.cuda.get_arch_list() needs a GPU
+    yield {
+        "imported": True,
+        "version": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "archs": ((arch_flags and arch_flags()) or "").split(),
+        "loaded": sorted(set(re.findall(r"(?m) (/.*\.so[.\d]*)$", text_of("/proc/self/maps")))),
+    }
+
+    cudnn = Child(lambda: [{"cudnn": torch.backends.cudnn.version() if torch.version.cuda else None}]).wait(deadline)
+    yield dict(cudnn.facts, cudnn_error=cudnn.error)
+    yield {"numpy_error": attempt(_exchange_arrays, deadline)}
+    yield {"cpp_extension_error": attempt(lambda: importlib.import_module("torch.utils.cpp_extension"), deadline)}
+    yield {"load_errors": {path: attempt(functools.partial(_load, path, extensions), deadline) for path in extensions}}
+    yield {"torchvision_error": attempt(_use_torchvision, deadline) if _has("torchvision") else None}
+    yield {"asks_for_user_name": nameless.wait(deadline).facts.get("asker") if nameless else None}
+
+
+def _has(package: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    return bool(spec and spec.loader and spec.origin not in (None, "namespace"))
+
+
+def _exchange_arrays() -> None:
+    import numpy
+    import torch
+
+    if torch.from_numpy(numpy.arange(3.0)).add(1).numpy().tolist() != [1, 2, 3]:
+        raise ValueError("an array came back changed")
+
+
+def _use_torchvision() -> None:
+    import torch
+
+    torchvision = importlib.import_module("torchvision")
+    torchvision.ops.nms(torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.tensor([1.0]), 0.5)
+
+
+def _load(path: str, extensions: dict[str, str]) -> None:
+    """Loads a library as its package would: after those of the package's own that it needs."""
+    siblings = {os.path.basename(each): each for each in extensions if extensions[each] == extensions[path]}
+    others = {each: package for each, package in extensions.items() if each != path}
+    for name in elf.read(path).needed:
+        if siblings.get(name, path) != path:
+            _load(siblings[name], others)
+    try:
+        ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        # Some packages prepare the ground on import, by loading what the library leaves undefined.
+        with contextlib.suppress(Exception):
+            importlib.import_module(extensions[path])
+        try:
+            ctypes.CDLL(path)
+        except OSError:
+            raise error from None
+
+
+def _user_is_named_by_variable() -> bool:
+    return any(os.environ.get(name) for name in ("LOGNAME", "USER", "LNAME", "USERNAME"))
+
+
+def _as_nameless_user() -> Iterator[dict[str, Any]]:
+    """Plays a user id that /etc/passwd lacks. Really becoming one would take root."""
+
+    def no_such_user(uid: int) -> pwd.struct_passwd:
+        raise KeyError(f"getpwuid(): uid not found: {uid}")
+
+    pwd.getpwuid = no_such_user
+    try:
+        import torch
+
+        folder = os.path.dirname(torch.__file__)
+        if os.path.isdir(f"{folder}/_inductor"):
+            importlib.import_module("torch._dynamo")
+        for name in _CACHE_MODULES:
+            if "def cache_dir(" in text_of(f"{folder}/_inductor/{name.replace('.', '/')}.py"):
+                importlib.import_module(f"torch._inductor.{name}").cache_dir()
+                break
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        asked = [index for index, frame in enumerate(frames) if frame.name == getpass.getuser.__name__]
+        if asked:
+            yield {"asker": frames[asked[0] - 1].filename}
