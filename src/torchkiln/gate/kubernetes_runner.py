@@ -77,10 +77,10 @@ class KubernetesRunner:
     def hold(self, gpus: Gpus) -> AbstractContextManager[object]:
         return nullcontext()  # the scheduler does this
 
-    def check(self, repository: str) -> None:
+    def check(self) -> None:
         """Tries the login and the pod template with a dry run, so that a mistake shows before a long build."""
         gpus = Gpus(self._settings.gpus) if self._settings.gpus else None
-        job = Job(Subject(f"{repository}@sha256:{'0' * 64}", "linux/amd64"), ("true",), timeout=1, gpus=gpus)
+        job = Job(Subject("dry-run", "linux/amd64"), ("true",), timeout=1, gpus=gpus)
         self._create_job(_new_name(), job, dry_run=True)
 
     def run(self, job: Job) -> Outcome:
