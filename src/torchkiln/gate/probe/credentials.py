@@ -10,11 +10,11 @@ from typing import Iterable, Iterator, Mapping
 
 _SECRET_NAME = (
     r"(?:[\w.-]*(?:password|passwd|passphrase|secret|token|credentials?|(?:api|access|secret|private)[_-]?key)"
-    r"|[\w.-]*_(?:pass|pat|auth))"
+    r"|[\w.-]*_(?:pass|pat))"
 )
 _VALUE = r"""["']?(?P<value>[^\s"'&;,]+)"""
 _ANYWHERE = [
-    ("a password in a URL", r"://[^\s/:@\"']*:(?P<value>[^\s/\"']+)@"),
+    ("a password in a URL", r"://[^\s/:\"']*:(?P<value>[^\s/\"']+)@"),
     ("a token in a URL", r"://(?P<value>(?=[\w-]*\d)[\w-]{20,}):?@(?![\w.-]*sentry)"),
     ("a token in a URL", r"://[^\s/]+/t/(?P<value>[\w-]{20,})/"),
     ("a token", r"\b(?P<value>gh[pousr]_\w{30,}|github_pat_\w{30,}|hf_[A-Za-z0-9]{30,}|(?:glpat|nvapi)-[\w-]{20,})"),
@@ -24,15 +24,25 @@ _ANYWHERE = [
 ]
 _IN_COMMANDS = [
     ("the value of {name}", rf"(?i)(?<![\w.-])(?P<name>{_SECRET_NAME})={_VALUE}"),
-    ("the value of {name}", rf"(?P<name>--(?:[a-z]+-)?(?:password|token|api-key)) +(?!-){_VALUE}"),
+    (
+        "the value of {name}",
+        rf"(?P<name>--(?:(?:http|proxy|auth|access|api)-)?(?:password|token|api-key)) +(?!-){_VALUE}",
+    ),
     ("a password for curl", r"\bcurl\b[^|;&]* (?:-u|--user) *[\"']?[^\s:]+:" + _VALUE),
 ]
 _IN_SETTINGS = [
     ("the value of {name}", rf"(?im)(?<![\w.-])(?P<name>{_SECRET_NAME}|auth)\"?[ \t]*[=:][ \t]*{_VALUE}"),
     ("a password", r"(?s)\b(?:machine|default)\s.*?\bpassword\s+" + _VALUE),
 ]
-# A reference to a secret, a placeholder, a switch, a model's token such as <eos>, or a file that holds the secret.
-_NOT_A_VALUE = re.compile(r"(?i)[$`<\[{(%/~\\].*|\./.*|[*x.]+|true|false|yes|no|on|off|none|null|unset|empty|[01]")
+_NOT_A_VALUE = re.compile(
+    r"""
+      \$\w+ | \$[A-Z_({].* | [`%\\].* | [a-z_.]+[(\[].*     # a reference to a secret, in a shell or a program
+    | [<\[{(].* | (?i:[*x.]+ | change.?me | your[_-].*)    # a placeholder, or a model's token such as <eos>
+    | (?i:true|false|yes|no|on|off|none|null|unset|empty|[01])
+    | [~.]?/[a-z0-9_./-]* | [~.]?/.*\..* | .*\.(json|txt|pem|ya?ml)  # the file that holds it
+    """,
+    re.VERBOSE,
+)
 
 _SYSTEM_SETTINGS = (
     "/etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/conda/.condarc /etc/conda/condarc /opt/*/.condarc "
@@ -73,7 +83,8 @@ def in_command(command: str) -> str | None:
 
 def in_settings(text: str) -> str | None:
     # A login that was commented out is still published, but a comment that shows the syntax is not a login.
-    found = [*_matches(text, _ANYWHERE), *_matches(re.sub(r"(?m)^\s*(?:[#;]|//\s).*", "", text), _IN_SETTINGS)]
+    text = re.sub(r"(?im)^\s*(?:[#;]|//\s)(?:.*:pass(?:word)?@.*|(?!.*://).*)", "", text)
+    found = list(_matches(text, _ANYWHERE + _IN_SETTINGS))
     return found[0][0] if found else None
 
 

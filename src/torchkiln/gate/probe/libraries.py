@@ -31,6 +31,7 @@ class Survey:
     def __init__(self, loader: Loader, loaded: Iterable[str], installed: Iterable[Distribution]) -> None:
         self._loader = loader
         self._loaded = {elf.read(path).soname or os.path.basename(path): path for path in loaded}
+        self._opened = dict(self._loaded)
         self._shipped = {
             os.path.basename(path): (path, each)
             for each in reversed(list(installed))
@@ -51,7 +52,7 @@ class Survey:
         return list(self._found.values())
 
     def _find(self, name: str, opener: elf.Elf, inherited: tuple[str, ...]) -> str | None:
-        path = self._loaded.get(name) or self._loader.find(name, opener, inherited)
+        path = self._opened.get(name) or self._loader.find(name, opener, inherited)
         if path is None and not self._loaded and name in self._shipped and name in opener.needed:
             path = self._shipped[name][0]  # torch's own fallback, had the import got so far
         return path if path and os.path.isfile(path) else None
@@ -71,10 +72,15 @@ class Survey:
             version=_version_in_name(path),
         )
         passed_on = (() if library.runpath else library.rpath) + inherited
+        opened = {}
         for names in [[each] for each in library.needed if _WANTED.match(each)] + self._opens_late(name, library):
             paths = {each: self._find(each, library, inherited) for each in names}
             chosen = next((each for each in names if paths[each]), names[0])
-            self._visit(chosen, paths[chosen], name, passed_on)
+            opened[chosen] = paths[chosen]
+        # Breadth first, like the loader: what one library has opened, the next need not find for itself.
+        self._opened.update({each: found for each, found in opened.items() if found})
+        for each, found in opened.items():
+            self._visit(each, found, name, passed_on)
 
     def _opens_late(self, name: str, library: elf.Elf) -> list[list[str]]:
         """What it opens with dlopen. Any one name of each inner list will do."""

@@ -1,0 +1,115 @@
+"""Each broken image gives its own findings and no others. A healthy one gives none, so it passes `--strict`."""
+
+from functools import partial
+
+import pytest
+from faults import inspect_target, levels
+
+BROKEN = {
+    "packages-mismatched": {
+        "torchvision-mismatch": "error",
+        "cpp-extension-broken": "warning",
+        "two-cuda-majors": "warning",
+    },
+    "numpy-2": {"numpy-mismatch": "error"},
+    "torch-relabelled": {"torch-version": "error"},
+    "libraries-lost": {
+        "cuda-library-missing": "error",
+        "cuda-library-damaged": "error",
+        "cuda-library-unreadable": "warning",
+    },
+    "libraries-misplaced": {"nvrtc-name-missing": "warning", "cuda-library-shadowed": "error"},
+    "variables-wrong": {
+        "devices-hidden": "error",
+        "no-compute-capability": "warning",
+        "no-kubernetes-driver-path": "warning",
+        "driver-floor-too-high": "warning",
+        "unnamed-user": "warning",
+        "credential-left-in": "error",
+    },
+    "driver-in-the-way": {
+        "stub-driver-on-path": "error",
+        "driver-baked-in": "warning",
+        "compat-driver-first": "warning",
+        "devices-not-requested": "warning",
+    },
+    "extensions-wrong": {
+        "extension-for-other-gpus": "error",
+        "extension-without-cuda": "error",
+        "extension-broken": "error",
+    },
+    "start-up-exits": {"probe-failed": "error"},
+}
+
+
+@pytest.fixture
+def inspect(engine, torch_image):
+    return partial(inspect_target, engine, torch_image)
+
+
+@pytest.mark.parametrize("target", BROKEN)
+def test_a_broken_image_gives_its_own_findings(inspect, target):
+    found = inspect(target)
+    assert levels(found) == BROKEN[target]
+    assert "not-a-real-password" not in repr(found)
+
+
+@pytest.mark.parametrize("target", ["non-root", "own-entrypoint", "noisy", "virtual-environment", "whole-toolkit"])
+def test_a_healthy_variation_gives_no_finding(inspect, target):
+    found = inspect(target)
+    assert found.findings == ()
+    assert found.contents.torch == "2.0.0"
+    assert not found.through_entrypoint
+
+
+def test_without_claims_it_says_what_the_image_holds(inspect):
+    found = inspect("base", cuda=None, torch=None, target_gpus=("L4",), oldest_driver="470")
+    assert found.findings == ()
+    assert found.contents.summary == "torch 2.0.0, CUDA 11.7, cuDNN 8.5, sm_37 to sm_86"
+    assert found.contents.oldest_driver == "450.80.02"
+
+
+def test_the_image_is_held_to_every_claim(inspect):
+    found = inspect(
+        "base", cuda="11.8", python="3.9", target_gpus=("H100",), oldest_driver="440", waive=("target-gpu",)
+    )
+    assert {finding.check: finding.waived for finding in found.findings} == {
+        "cuda-build": False,
+        "python-version": False,
+        "oldest-driver": False,
+        "target-gpu": True,
+    }
+
+
+def test_an_extension_narrows_the_gpus(inspect):
+    found = inspect("extension-for-ampere", target_gpus=("T4", "A100"))
+    assert [finding.seen for finding in found.findings] == ["for_ampere has no kernels for T4, only for sm_80."]
+    assert found.contents.archs == ("sm_80", "sm_86")
+
+
+def test_tools_and_roots_files_are_examined_under_another_user(inspect):
+    found = inspect("tools-broken", compiler=True)
+    assert levels(found) == {
+        "compiler-missing": "error",
+        "pip-install-broken": "warning",
+        "credential-left-in": "error",
+    }
+    assert "/root/.netrc" in repr(found)
+    assert "not-a-real-password" not in repr(found)
+
+
+def test_a_crash_of_the_import_is_a_finding(inspect):
+    found = inspect("import-crashes")
+    assert levels(found) == {"torch-import": "error"}
+    assert "SIGABRT" in found.findings[0].seen
+    assert found.contents.torch == "2.0.0"
+
+
+def test_a_probe_that_hangs_fails_the_image(inspect):
+    assert levels(inspect("start-up-hangs", timeout=3)) == {"probe-failed": "error"}
+
+
+def test_a_python_that_only_the_entrypoint_provides_is_found(inspect):
+    found = inspect("activated-by-entrypoint")
+    assert found.findings == ()
+    assert found.through_entrypoint

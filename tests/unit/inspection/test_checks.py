@@ -1,0 +1,197 @@
+"""Each case is a healthy image with one thing changed, and all the findings that this must give."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from torchkiln.gate import checks
+from torchkiln.gate.checks import hardware
+from torchkiln.gate.checks.facts import Case, Facts, Torch
+from torchkiln.gate.runner import Subject
+from torchkiln.matrix.check_names import CHECK_NAMES, UNWAIVABLE
+from torchkiln.matrix.row import Claims
+
+ROOT = Path(__file__).parents[3]
+PATH = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64/"}
+NVIDIAS = "cuda>=11.7 brand=tesla,driver>=450,driver<451 brand=tesla,driver>=470,driver<471"
+UNDEFINED = "OSError: undefined symbol: _ZN3c104impl3fooEv"
+
+
+def case(torch=(), env=(), claims=(), user="", **facts):
+    held = {"version": "2.0.0+cu117", "cuda": "11.7", "archs": ["sm_70", "sm_80", "sm_86"], "imported": True}
+    variables = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **dict(env)}
+    image = Subject("id", "linux/amd64", user, env={name: each for name, each in variables.items() if each is not None})
+    seen = Facts(**{"python": "3.10.13", "uid": 0, "glibc": "2.36", "env": facts.pop("seen_env", PATH), **facts})
+    claimed = Claims(**{"cuda": "11.7", "torch": "2.0.0", **dict(claims)})
+    return Case(seen, Torch(**{**held, **dict(torch)}), image, claimed)
+
+
+def lib(name, **facts):
+    return {"name": name, "path": f"/site/{name}", **facts}
+
+
+def other_copy(name, own="12.4.127", **facts):
+    return lib(name, is_another_copy=True, package="nvidia-x", package_version=own, package_path="/site/x", **facts)
+
+
+def driver(kind, source, name="libcuda.so.1", before_host=True):
+    file = {"name": name, "path": f"/x/{name}", "kind": kind, "source": source}
+    return case(driver_files=[{**file, "before_host": before_host and source != "system"}])
+
+
+def ext(*archs, package="ops", file="_C.so", **facts):
+    return {"package": package, "path": f"/{package}/{file}", "archs": archs, **facts}
+
+
+def loading(errors):
+    load_errors = {f"/ops/{file}": error for file, error in errors.items()}
+    return case({"load_errors": load_errors}, extensions=[ext(file=file) for file in errors])
+
+
+CPU_BUILD = {"version": "2.0.0+cpu", "cuda": None, "archs": []}
+BARE = {"NVIDIA_VISIBLE_DEVICES": None, "NVIDIA_DRIVER_CAPABILITIES": None}
+
+HEALTHY = {
+    "as built": case(),
+    "nothing claimed": case(claims={"cuda": None, "torch": None}),
+    "built from its tag": case({"version": "2.0.0a0+gitc263bd4"}),
+    "repackaged": case({"version": "2.0.0.post200"}),
+    "python's patch": case(claims={"python": "3.10.13"}),
+    "cpu row": case(CPU_BUILD, BARE, {"cuda": "cpu"}, seen_env={"CUDA_VISIBLE_DEVICES": ""}),
+    "cpu build, unclaimed": case(CPU_BUILD, BARE, {"cuda": None}, extensions=[ext(package="torchvision")]),
+    "uv instead of pip": case(pip={"present": False, "other_installers": ["uv"]}),
+    "a newer cuBLAS first": case(libraries=[other_copy("libcublas.so.12", version="12.6.1.4")]),
+    "other wheels of NVIDIA's": case(
+        packages={"nvidia-ml-py": "13.5", "nvidia-cudnn-cu11": "8.5", "nvidia-cufft": "14"}
+    ),
+    "a stack that glibc allows": case(libraries=[lib("libtorch_cpu.so", executable_stack=True)]),
+    "an extension for the CPU alone": case(extensions=[ext()]),
+    "an extension for fewer GPUs": case(extensions=[ext("sm_80")], claims={"target_gpus": ("L4",)}),
+    "an optional library": loading({"_C.so": None, "video.so": "OSError: libavcodec.so.58: cannot open"}),
+    "a library for each torch": loading({"addon_torch20-cuda.so": None, "addon_torch24-cpu.so": UNDEFINED}),
+    "an extension that needs the driver": loading({"_C.so": "OSError: libcuda.so.1: cannot open shared object"}),
+    "all capabilities": case(env={"NVIDIA_DRIVER_CAPABILITIES": "all"}),
+    "NVIDIA's base": case(
+        env={"CUDA_VERSION": "11.7.1", "NVIDIA_REQUIRE_CUDA": NVIDIAS}, claims={"oldest_driver": "470"}
+    ),
+    "a floor that is off": case(env={"NVIDIA_REQUIRE_CUDA": "cuda>=13.0", "NVIDIA_DISABLE_REQUIRE": "true"}),
+    "a stub behind the host's driver": driver("stub", "LD_LIBRARY_PATH", before_host=False),
+    "a driver's branch": case(claims={"oldest_driver": "450"}),
+}
+
+ERRORS = [
+    ("torch-version", case({"version": "2.0.1+cu117"})),
+    ("torch-version", case({"version": "2.0.0.dev20230101+cu117"})),
+    ("cuda-build", case({"cuda": "11.8"})),
+    ("cuda-build", case(CPU_BUILD, BARE)),
+    ("cuda-build", case(claims={"cuda": "cpu"})),
+    ("python-version", case(claims={"python": "3.1"})),
+    ("python-version", case(claims={"python": "3.10.15"})),
+    ("torch-import", case({"imported": False, "error": "it hung"})),
+    ("probe-failed", case({"error": "it hung"})),
+    ("numpy-mismatch", case({"numpy_error": "Numpy is not available", "torchvision_error": "numpy.core failed"})),
+    ("compiler-missing", case(compiler_error="there is no g++")),
+    ("torchvision-mismatch", case({"torchvision_error": "operator torchvision::nms does not exist"})),
+    ("extension-broken", loading({"ops.so": "it died of SIGSEGV"})),
+    ("extension-broken", loading({"io.so": None, "kernels.so": UNDEFINED})),
+    ("extension-without-cuda", case(extensions=[ext(says_cpu_only=True)])),
+    ("extension-without-cuda", case(extensions=[ext(package="torchvision")])),
+    ("extension-for-other-gpus", case(extensions=[ext("sm_90", "compute_90")])),
+    ("cuda-library-missing", case({"cudnn_error": "it died"}, libraries=[lib("libcudnn_graph.so.9", path=None)])),
+    ("cuda-library-missing", case(libraries=[lib("libnvrtc.so.11.2", path=None, opener="libcaffe2_nvrtc.so")])),
+    ("cuda-library-damaged", case(libraries=[lib("libcusolver.so.11", damage="cut short")])),
+    ("cuda-library-unreadable", case(user="app", libraries=[lib("libcudnn.so.8", closed="/root", readable=False)])),
+    ("cuda-library-shadowed", case(libraries=[lib("libcudnn.so.8"), other_copy("libcudnn_ops_infer.so.8")])),
+    ("cuda-library-shadowed", case(libraries=[other_copy("libnvJitLink.so.12", version="12.1.105")])),
+    ("cuda-library-shadowed", case(libraries=[other_copy("libcublas.so.12", damage="empty")])),
+    ("cuda-library-shadowed", case({"cudnn_error": "RuntimeError: cuDNN version incompatibility"})),
+    ("executable-stack", case(glibc="2.41", libraries=[lib("libtorch_cpu.so", executable_stack=True)])),
+    ("executable-stack", loading({"_C.so": "OSError: /ops/_C.so: cannot enable executable stack as shared object"})),
+    *[("devices-hidden", case(env={"CUDA_VISIBLE_DEVICES": value})) for value in ("", "-1", "1", "all", "none")],
+    ("devices-hidden", case(seen_env={**PATH, "CUDA_VISIBLE_DEVICES": ""})),
+    *[("stub-driver-on-path", driver("stub", source)) for source in ("LD_PRELOAD", "ld.so.conf", "system")],
+    ("compat-driver-first", driver("compat", "LD_LIBRARY_PATH")),
+    ("driver-baked-in", driver("driver", "LD_LIBRARY_PATH")),
+    ("target-gpu", case(claims={"target_gpus": ("L4", "H100")})),
+    ("target-gpu", case(claims={"target_gpus": ("V100",)}, extensions=[ext("sm_80")])),
+    ("target-gpu", case(CPU_BUILD, claims={"cuda": None, "target_gpus": ("T4",)})),
+    ("oldest-driver", case(claims={"oldest_driver": "450.51"})),
+    ("oldest-driver", case(env={"NVIDIA_REQUIRE_CUDA": NVIDIAS}, claims={"oldest_driver": "460"})),
+    ("oldest-driver", case({"archs": ["compute_80"]}, claims={"oldest_driver": "470", "target_gpus": ("A100",)})),
+]
+
+WARNINGS = [
+    ("numpy-missing", case({"numpy_error": "ModuleNotFoundError: No module named 'numpy'"})),
+    ("cpp-extension-broken", case({"cpp_extension_error": "ImportError"})),
+    ("unnamed-user", case({"asks_for_user_name": "codecache.py"})),
+    *[("pip-install-broken", case(pip={fact: True})) for fact in ("externally_managed", "wants_venv")],
+    ("pip-install-broken", case(pip={"present": False})),
+    ("pip-install-broken", case(pip={"error": "a mistake in pip.conf"})),
+    ("pip-install-broken", case(pip={"dangling_settings": ["cert = /run/secrets/ca"]})),
+    ("nvrtc-name-missing", case(libraries=[lib("libnvrtc.so", path=None, opener="libcudnn_cnn_infer.so.8")])),
+    ("cuda-library-unreadable", case(libraries=[lib("libcudnn.so.8", closed="/root", readable=False)])),
+    ("cuda-library-shadowed", case(libraries=[other_copy("libcublas.so.12", version="12.1.3.1")])),
+    ("cuda-library-shadowed", case(libraries=[other_copy("libcudnn.so.9"), other_copy("libcudnn_ops.so.9")])),
+    ("two-cuda-majors", case(packages={"nvidia-cuda-runtime-cu12": "12.1.105"})),
+    ("two-cuda-majors", case(packages={"nvidia-cuda-runtime": "13.0.96"})),
+    ("two-cuda-majors", case(extensions=[ext(cuda_major=12)])),
+    ("devices-hidden", case(env={"CUDA_VISIBLE_DEVICES": "0"})),
+    *[("devices-not-requested", case(env={"NVIDIA_VISIBLE_DEVICES": value})) for value in (None, "", "void")],
+    *[("no-compute-capability", case(env={"NVIDIA_DRIVER_CAPABILITIES": value})) for value in (None, "utility")],
+    ("no-kubernetes-driver-path", case(seen_env={"LD_LIBRARY_PATH": "/usr/local/nvidia/lib"})),
+    *[
+        ("driver-floor-too-high", case(env={"NVIDIA_REQUIRE_CUDA": value}))
+        for value in ("cuda>=11.8", "cuda>=12", "cuda>=19.0", "driver>=535", "cuda>=12.4 brand=tesla,driver>=470")
+    ],
+    ("driver-floor-too-high", case(env={**BARE, "CUDA_VERSION": "11.7.1"})),
+    ("stub-driver-on-path", driver("stub", "LD_LIBRARY_PATH", "libcuda.so")),
+    ("compat-driver-first", driver("compat", "ld.so.conf")),
+    ("driver-baked-in", driver("driver", "system", "libnvidia-ml.so.535.54")),
+]
+
+
+def findings(image):
+    return [(finding.check, finding.level) for finding in checks.judge(image)]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_false_alarm(name):
+    assert findings(HEALTHY[name]) == []
+
+
+@pytest.mark.parametrize(("check", "image"), ERRORS)
+def test_error(check, image):
+    assert findings(image) == [(check, "error")]
+
+
+@pytest.mark.parametrize(("check", "image"), WARNINGS)
+def test_warning(check, image):
+    assert findings(image) == [(check, "warning")]
+
+
+def test_the_usable_gpus_are_those_that_every_package_runs_on():
+    assert hardware.usable_archs(case(extensions=[ext("compute_50")])) == ("sm_70", "sm_80", "sm_86")
+    assert hardware.usable_archs(case(extensions=[ext("sm_89", "sm_90")])) == ("sm_89",)
+
+
+def test_the_oldest_driver_is_the_highest_of_the_floors():
+    assert hardware.oldest_usable_driver(case()) == "450.80.02"
+    assert hardware.oldest_usable_driver(case(env={"NVIDIA_REQUIRE_CUDA": NVIDIAS})) == "515.43.04"
+    assert hardware.oldest_usable_driver(case(extensions=[ext(cuda_major=12)])) == "525.60.13"
+
+
+def test_the_list_of_names_is_that_of_the_checks():
+    source = "".join(path.read_text() for path in (ROOT / "src/torchkiln/gate").rglob("*.py"))
+    assert set(re.findall(r'Finding\(\s*"([^"]+)"', source)) == CHECK_NAMES
+
+
+def test_every_check_has_a_case_here():
+    elsewhere = {"platform", "credential-left-in", "nvcc-version", "cuda-compile"}
+    assert {check for check, _ in ERRORS + WARNINGS} == CHECK_NAMES - elsewhere
+
+
+def test_the_manual_has_an_entry_for_every_check():
+    entries = dict(re.findall(r"(?m)^### (\S+)\n\n(.*)", (ROOT / "docs/checks.md").read_text()))
+    assert set(entries) == CHECK_NAMES
+    assert {name for name, first_line in entries.items() if "cannot be waived" in first_line} == UNWAIVABLE

@@ -1,0 +1,114 @@
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from torchkiln.errors import MachineError
+from torchkiln.gate import probe
+from torchkiln.gate.checks.facts import Facts
+from torchkiln.gate.inspection import Contents, inspect, probe_archive
+from torchkiln.gate.runner import Outcome, Subject
+from torchkiln.matrix.row import Claims
+
+IMAGE = Subject("id", "linux/amd64")
+CPU_TORCH = {"version": "2.8.0+cpu", "imported": True}
+NO_COMMAND = Outcome(127, "executable file not found")
+
+
+def said(**facts):
+    return Outcome(0, f"noise{probe.MARK} {json.dumps({'python': '3.12.1', 'uid': 0, **facts})}\r\nmore noise")
+
+
+class Scripted:
+    def __init__(self, *answers):
+        self.answers, self.jobs = list(answers), []
+
+    def run(self, job):
+        self.jobs.append(job)
+        answer = self.answers.pop(0)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def names(inspection):
+    return [finding.check for finding in inspection.findings]
+
+
+def test_a_healthy_image_takes_one_job_and_no_gpu():
+    runner = Scripted(said(torch=CPU_TORCH, glibc="2.36"))
+    found = inspect(runner, IMAGE, Claims(), 60)
+    assert (found.findings, found.contents) == ((), Contents("2.8.0", "cpu", "3.12.1", glibc="2.36"))
+    assert [(job.gpus, job.user) for job in runner.jobs] == [(None, None)]
+
+
+@pytest.mark.parametrize("first", [NO_COMMAND, Outcome(1, "SyntaxError"), said()])
+def test_python3_is_tried_next(first):
+    found = inspect(Scripted(first, said(torch=CPU_TORCH)), IMAGE, Claims(), 60)
+    assert (found.findings, found.python, found.through_entrypoint) == ((), ("python3",), False)
+
+
+def test_an_entrypoint_that_does_not_help_leaves_the_first_diagnosis():
+    runner = Scripted(said(torch={"error": "ImportError: libfoo"}), Outcome(None, ""))
+    found = inspect(runner, Subject("id", "linux/amd64", entrypoint=("serve",)), Claims(), 600)
+    assert (names(found), found.through_entrypoint) == (["torch-import"], False)
+    assert runner.jobs[1].through_entrypoint
+
+
+@pytest.mark.parametrize(
+    ("outcome", "words"),
+    [
+        (NO_COMMAND, "no `python` or `python3`"),
+        (Outcome(0, ""), "said nothing"),
+        (Outcome(0, f'{probe.MARK} {{"python": "3'), "said nothing"),
+        (Outcome(None, ""), "did not finish"),
+        (Outcome(1, "cannot reach https://me:made-up@mirror.invalid"), "exit code 1: cannot reach https://me:***@"),
+    ],
+)
+def test_a_probe_without_facts_fails_whatever_is_waived(outcome, words):
+    (finding,) = inspect(Scripted(outcome, outcome), IMAGE, Claims(waive=("probe-failed",)), 60).findings
+    assert (finding.check, finding.level, finding.waived) == ("probe-failed", "error", False)
+    assert words in finding.seen
+
+
+@pytest.mark.parametrize("outcome", [Outcome(137, ""), said(torch={**CPU_TORCH, "numpy_error": "it died of SIGKILL"})])
+def test_running_out_of_memory_is_the_machines_fault(outcome):
+    with pytest.raises(MachineError, match="memory"):
+        inspect(Scripted(outcome), IMAGE, Claims(), 60)
+
+
+def test_a_cluster_that_allows_no_root_does_not_stop_the_inspection():
+    runner = Scripted(said(torch=CPU_TORCH, uid=1000), MachineError("forbidden"))
+    assert inspect(runner, Subject("id", "linux/amd64", user="1000"), Claims(), 60).findings == ()
+    assert runner.jobs[1].user == "0"
+
+
+def test_nothing_runs_in_an_image_for_another_cpu():
+    assert names(inspect(Scripted(), Subject("id", "linux/arm64"), Claims(), 60)) == ["platform"]
+
+
+def test_a_wheel_builder_is_judged_by_its_configuration_alone():
+    image = Subject("id", "linux/amd64", env={"PYPI_TOKEN": "made-up", "CUDA_VISIBLE_DEVICES": ""})
+    found = inspect(Scripted(), image, Claims("12.4", flavor="manylinux", waive=("credential-left-in",)), 60)
+    assert [(finding.check, finding.waived) for finding in found.findings] == [("credential-left-in", True)]
+
+
+def test_the_probe_stands_alone_and_reports_a_torch_that_cannot_be_imported(tmp_path):
+    (tmp_path / "probe.pyz").write_bytes(probe_archive())
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise OSError('no such library')")
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.8.0+cu128'\ncuda: Optional[str] = '12.8'\nhip = None")
+    # This machine's own settings files are none of the test's business.
+    start = "from torchkiln_probe import collect as c; c.credentials.settings_files = lambda env: []; c.main()"
+    env = {"PYTHONPATH": f"{tmp_path}:{tmp_path}/probe.pyz"}
+    output = subprocess.check_output([sys.executable, "-S", "-c", start], env=env, cwd=tmp_path, text=True)
+    torch = Facts.model_validate_json(output.partition(probe.MARK)[2]).torch
+    assert (torch.version, torch.cuda, torch.error) == ("2.8.0+cu128", "12.8", "OSError: no such library")
+
+
+@pytest.mark.parametrize("path", sorted(Path(probe.__file__).parent.glob("*.py")), ids=lambda path: path.name)
+def test_the_probe_is_python_3_7(path):
+    assert ast.parse(path.read_text(), feature_version=(3, 7)).body

@@ -1,0 +1,147 @@
+import os
+
+import pytest
+
+from torchkiln.gate.probe import driver, elf, libraries, loader, packages
+from torchkiln.gate.probe.loader import Loader
+
+NOBODY = elf.Elf("opener")
+
+
+def test_the_search_order_is_glibcs(library, tmp_path):
+    order = ["rpath", "inherited", "path", "cache", "system"]
+    paths = [library(f"{place}/a.so") for place in order]
+    search = Loader((f"{tmp_path}/path",), cache=(("a.so", paths[3]),), system=(f"{tmp_path}/system",))
+    for path in paths:
+        assert search.find("a.so", elf.Elf("", rpath=(f"{tmp_path}/rpath",)), (f"{tmp_path}/inherited",)) == path
+        os.remove(path)
+    assert search.find("a.so", NOBODY) is None
+
+
+def test_runpath_comes_after_the_variable_and_switches_rpath_off(library, tmp_path):
+    paths = {place: library(f"{place}/a.so") for place in ("rpath", "path", "runpath")}
+    opener = elf.Elf("", rpath=(f"{tmp_path}/rpath",), runpath=(f"{tmp_path}/runpath",))
+    assert Loader((f"{tmp_path}/path",)).find("a.so", opener, opener.rpath) == paths["path"]
+    assert Loader().find("a.so", opener, opener.rpath) == paths["runpath"]
+
+
+def test_a_library_for_another_cpu_is_passed_over(library, tmp_path):
+    library("arm/a.so", machine=183)
+    ours = library("x86/a.so")
+    assert Loader((f"{tmp_path}/arm", f"{tmp_path}/x86")).find("a.so", NOBODY) == ours
+
+
+def test_reads_this_machines_cache():
+    assert elf.read(dict(loader.of_image({}).cache)["libc.so.6"]).soname == "libc.so.6"
+
+
+def test_reads_the_loaders_settings(tmp_path):
+    (tmp_path / "conf.d").mkdir()
+    (tmp_path / "ld.so.conf").write_text("include conf.d/*.conf\n/last # a remark\n")
+    (tmp_path / "conf.d/a.conf").write_text(f"/first/\ninclude {tmp_path}/ld.so.conf\n")
+    (tmp_path / "ld.so.preload").write_text("/c.so\n")
+    found = loader.of_image({"LD_LIBRARY_PATH": "/a::/b;/c", "LD_PRELOAD": "a.so:b.so"}, str(tmp_path))
+    assert found == Loader(("/a", "/b", "/c"), ("a.so", "b.so", "/c.so"), (), ("/first", "/last"))
+
+
+@pytest.fixture
+def driver_files(tmp_path):
+    def look(mounts=(), **settings):
+        search = Loader(system=(f"{tmp_path}/system",), **settings)
+        found = driver.files(search, NOBODY, (), list(mounts))
+        return [(each["name"], each["kind"], each["source"], each["before_host"]) for each in found]
+
+    return look
+
+
+def test_stubs_and_compat_off_the_path_are_not_seen(library, driver_files, tmp_path):
+    library("cuda/stubs/libcuda.so.1")
+    library("cuda/compat/libcuda.so.1")
+    library("system/libcudart.so.12")
+    assert driver_files(library_path=(f"{tmp_path}/cuda",)) == []
+
+
+def test_a_stub_is_known_by_its_link_or_its_contents(library, driver_files, tmp_path):
+    library("copied/libcuda.so.1", sections={".dynstr": b"cuInit\0"})
+    os.symlink(library("stubs/libnvidia-ml.so"), tmp_path / "copied/libnvidia-ml.so.1")
+    assert driver_files(library_path=(f"{tmp_path}/copied",)) == [
+        ("libcuda.so.1", "stub", "LD_LIBRARY_PATH", True),
+        ("libnvidia-ml.so.1", "stub", "LD_LIBRARY_PATH", True),
+    ]
+
+
+def test_ldconfig_and_preloading_go_by_the_soname(library, driver_files, tmp_path):
+    path = library("stubs/libcuda.so", soname="libcuda.so.1")
+    assert driver_files(configured=(f"{tmp_path}/stubs",)) == [("libcuda.so.1", "stub", "ld.so.conf", True)]
+    assert driver_files(preload=(path,)) == [("libcuda.so.1", "stub", "LD_PRELOAD", True)]
+    assert driver_files(library_path=(f"{tmp_path}/stubs",)) == [("libcuda.so", "stub", "LD_LIBRARY_PATH", True)]
+
+
+def test_nothing_hides_the_driver_from_behind_the_hosts_folders(library, driver_files, tmp_path):
+    library("compat/libcuda.so.1")
+    folders = ("/usr/local/nvidia/lib64", "/usr/lib/x86_64-linux-gnu", "/usr/lib64", f"{tmp_path}/compat")
+    assert driver_files(library_path=folders) == [("libcuda.so.1", "compat", "LD_LIBRARY_PATH", False)]
+
+
+def test_a_driver_that_the_runtime_mounted_is_not_the_images(library, driver_files, tmp_path):
+    mounted = library("system/libcuda.so.550.54")
+    os.symlink(mounted, tmp_path / "system/libcuda.so.1")
+    assert len(driver_files(mounts=["/"])) == 2
+    assert driver_files(mounts=["/", mounted]) == []
+
+
+@pytest.fixture
+def survey(library, tmp_path):
+    """Of a torch that has cuDNN 9 as a wheel."""
+    library("torch/lib/libtorch_global_deps.so", needed=["libcudnn.so.9", "libc.so.6"], rpath="$ORIGIN/../../cudnn")
+    library("torch/lib/libcaffe2_nvrtc.so", needed=["libcuda.so.1"])
+    parts = ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled", "newer")
+    files = ["cudnn/libcudnn.so.9", *(f"cudnn/libcudnn_{part}.so.9" for part in parts)]
+    for file in files:
+        library(file, soname=os.path.basename(file), runpath="$ORIGIN")
+    (tmp_path / "info").mkdir()
+    (tmp_path / "info/RECORD").write_text("".join(f"{file},sha256=x,1\n" for file in files))
+    wheel = packages.Distribution("nvidia-cudnn-cu12", "9.1.0", f"{tmp_path}/info")
+
+    def look(*library_path):
+        elf.read.cache_clear()
+        search = Loader(tuple(f"{tmp_path}/{folder}" for folder in library_path), system=())
+        return {each["name"]: each for each in libraries.Survey(search, [], [wheel]).of(f"{tmp_path}/torch", ())}
+
+    return look
+
+
+def test_follows_cudnn_to_its_parts_and_leaves_the_driver_out(survey, tmp_path):
+    (tmp_path / "cudnn/libcudnn_cnn.so.9").unlink()
+    (tmp_path / "cudnn/libcudnn_newer.so.9").unlink()
+    assert [name for name, each in survey().items() if not each["path"]] == ["libcudnn_cnn.so.9", "libcudnn_newer.so.9"]
+
+
+def test_tells_another_copy_from_an_identical_one(survey, library):
+    library("other/libcudnn_ops.so.9", soname="libcudnn_ops.so.9", needed=["libm.so.6"])
+    library("other/libcudnn_cnn.so.9", soname="libcudnn_cnn.so.9", runpath="$ORIGIN")
+    library("other/libcudnn.so.9")  # torch's RPATH comes first
+    assert [name for name, each in survey("other").items() if each.get("is_another_copy")] == ["libcudnn_ops.so.9"]
+
+
+@pytest.mark.parametrize("soname", ["libz.so.1", "libcudnn_ops.so.8"])
+def test_a_link_to_another_library_is_damage(survey, library, soname):
+    library("cudnn/libcudnn_ops.so.9", soname=soname)
+    assert survey()["libcudnn_ops.so.9"]["damage"] == f"really {soname}"
+
+
+def test_any_name_that_cudnn_tries_for_nvrtc_will_do(survey, library):
+    names = b"libnvrtc.so.12\0libnvrtc.so\0"
+    library("cudnn/libcudnn_engines_runtime_compiled.so.9", sections={".rodata": names})
+    assert survey()["libnvrtc.so"]["path"] is None
+    path = library("nvrtc/libnvrtc.so.12", sections={".rodata": b"libnvrtc-builtins.so.12.1\0"})
+    found = survey("nvrtc")
+    assert "libnvrtc.so" not in found
+    assert (found["libnvrtc.so.12"]["path"], found["libnvrtc-builtins.so.12.1"]["path"]) == (path, None)
+
+
+def test_names_the_outermost_folder_that_keeps_others_out(library, tmp_path):
+    path = library("private/a.so")
+    (tmp_path / "private").chmod(0o750)
+    assert libraries.closed_part("/bin/sh") is None
+    assert path.startswith(libraries.closed_part(path) + "/")
