@@ -1,6 +1,5 @@
 """Which torch goes with which CUDA, Python, GPU and driver. The facts are in releases.toml."""
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import tomli
 
 from torchkiln.errors import ConfigError
+from torchkiln.matrix.mistakes import nearest, quoted
 
 Capability = tuple[int, int]
 
@@ -139,9 +139,9 @@ def capability(gpu: str) -> Capability:
     match = _CAPABILITY.fullmatch(cards[model][1] if model in cards else gpu.strip().lower())
     if match:
         return int(match[1]), int(match[2])
-    near = "".join(f'Did you mean "{cards[each][0]}"? ' for each in difflib.get_close_matches(model, cards, n=1))
+    near = f'Did you mean "{cards[closest][0]}"? ' if (closest := nearest(model, cards)) else ""
     raise ConfigError(
-        f"{gpu!r} is not a GPU that torchkiln knows.",
+        f"{quoted(gpu)} is not a GPU that torchkiln knows.",
         f'{near}Any card can be given by its compute capability, such as "8.6".',
     )
 

@@ -61,7 +61,7 @@ def _no_release(torch: str, cuda: str) -> ConfigError:
     older = [each for each in known if numbers(each) < numbers(torch)][-1:]
     newer = [each for each in known if numbers(each) > numbers(torch)][:1]
     return ConfigError(
-        f"there is no torch {torch}.",
+        f"There is no torch {torch}.",
         f"The nearest{f' for CUDA {cuda}' if fitting else ''} {'are' if older and newer else 'is'} "
         f"{listed(older + newer)}.",
     )

@@ -12,9 +12,7 @@ from torchkiln.matrix.mistakes import Mistakes, listed
 from torchkiln.matrix.reading import read_toml
 from torchkiln.matrix.row import Row
 from torchkiln.matrix.settling import Project, Settling
-from torchkiln.matrix.tables import Entry, read_tables
-
-MAX_ROWS = 10_000
+from torchkiln.matrix.tables import Entry, check_size, read_tables
 
 # Without a sound value for each of these, a table's rows would only give false alarms.
 _AXIS_KEYS = frozenset({"cuda", "torch", "python", "flavor", "vars", "exclude"})
@@ -51,14 +49,7 @@ def load(path: Path) -> list[Row]:
         raise ConfigError(f"There is no {path}.", "Run `torchkiln init` to write one, or name yours with --file.")
     mistakes = Mistakes(path.name)
     entries = read_tables(read_toml(path), mistakes)
-    if sum(expansion.size(entry.table) for entry in entries) > MAX_ROWS:
-        mistakes.add(
-            ConfigError(
-                f"its lists multiply to more than {MAX_ROWS:,} rows, before exclude.",
-                "Shorten them, or split the file.",
-            )
-        )
-        mistakes.raise_any()
+    check_size(sum(expansion.size(entry.table) for entry in entries), mistakes)
 
     project = Project(path.parent.resolve())
     settled = [each for entry in entries for each in _settle(project, entry, mistakes)]

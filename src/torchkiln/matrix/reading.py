@@ -30,7 +30,8 @@ def find(root: Path, name: str, *, folder: bool = False) -> Path:
         for spelling in (name, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
             path = root / spelling
             if path.is_dir() if folder else path.is_file():
-                return path.parent.resolve() / path.name if path.name != ".." else path.resolve()
+                # A linked file keeps its own folder, which is a Dockerfile's default context.
+                return path.resolve() if folder else path.parent.resolve() / path.name
         parent = (root / slashed).parent
         siblings = [each.name for each in parent.iterdir() if each.is_dir() == folder] if parent.is_dir() else []
     except OSError as error:

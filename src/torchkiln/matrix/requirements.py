@@ -60,7 +60,7 @@ def _parse(typed: str) -> Requirement:
     name = re.split(r"[\s@;\[<>=!~]", typed, maxsplit=1)[0]
     if name.endswith(".txt"):
         raise ConfigError(f"{quoted(typed)} is a file, not a package.", _OPTION_HINTS["-r"])
-    if re.search(r"^[.~]|[/\\]|\.(whl|zip|tar\.gz)$", name) or typed.startswith("~"):
+    if typed.startswith((".", "~")) or re.search(r"[/\\]|\.(whl|zip|tar\.gz)$", name):
         raise ConfigError(f"{quoted(typed)} is a local path.", _OWN_DOCKERFILE)
     try:
         return Requirement(typed)

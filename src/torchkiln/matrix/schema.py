@@ -22,7 +22,7 @@ from torchkiln.matrix import ids, references, requirements, templates, values
 from torchkiln.matrix.mistakes import quoted
 from torchkiln.matrix.row import Flavor
 
-MAX_ENTRIES = 1000  # of a list that is not an axis; with the limit on rows, it bounds the work
+MAX_ENTRIES = 1000  # of a table, or a list that is not an axis; with the limit on rows, it bounds the work
 
 _TEXT = {"type": "string"}
 _TEXT_OR_NUMBER = {"type": ["string", "number"]}
@@ -95,6 +95,8 @@ def _template(check: Callable[[str], object] = str, read: Callable[[object], str
 
 def _distinct(spell: Callable[[str], str]) -> BeforeValidator:
     def validate(table: object) -> object:
+        if isinstance(table, dict) and len(table) > MAX_ENTRIES:
+            raise ConfigError(f"The table has more than {MAX_ENTRIES:,} entries.")
         seen: dict[str, str] = {}
         for key in table if isinstance(table, dict) else ():
             if seen.setdefault(spell(key), key) != key:

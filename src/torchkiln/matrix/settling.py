@@ -206,7 +206,7 @@ class Settling:
 
     def _python_named_by(self, tags: tuple[str, ...]) -> str | None:
         """A tag must tell the truth, even about an image whose Python torchkiln did not choose."""
-        if any("python" in templates.names(template) for template in self.table.tags):
+        if any("python" in templates.names(template) for template in (*self.table.tags, *self.table.repository)):
             return self.point.usual_python
         return next((f"3.{match[1]}" for tag in tags if (match := _PYTHON_IN_TAG.search(tag))), None)
 

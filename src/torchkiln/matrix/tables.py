@@ -15,6 +15,7 @@ from torchkiln.matrix import templates
 from torchkiln.matrix.mistakes import Mistakes, did_you_mean, nearest, quoted
 from torchkiln.matrix.schema import KubernetesTable, Table
 
+MAX_ROWS = 10_000
 VARIABLE_KEYS = ("repository", "staging", "gpu", "network", "builder", "torch_index", "apt_mirror")
 
 _TEMPLATE_KEYS = ("tags", "name", "repository", "base", "packages", "dockerfile", "context", "build_args", "env")
@@ -37,10 +38,11 @@ def read_tables(document: Mapping[str, Any], mistakes: Mistakes) -> list[Entry]:
     top = dict(document)
     keys = [key for key in top if _squeezed(key) == "matrix"]
     tables = [table for key in keys for table in _as_list(top.pop(key))]
+    check_size(len(tables), mistakes)
     defaults = _validate(top, "top level", mistakes)
     if not tables and "matrix" not in defaults.broken:
         example = 'Add a line [[matrix]], and below it cuda = "11.7" and torch = "2.0.0", for example.'
-        mistakes.add(ConfigError("there is no [[matrix]] table.", example))
+        mistakes.add(ConfigError("There is no [[matrix]] table.", example))
 
     overrides, broken_variables = _variables(mistakes)
     entries = []
@@ -49,9 +51,16 @@ def read_tables(document: Mapping[str, Any], mistakes: Mistakes) -> list[Entry]:
             own = _validate(table, f"matrix {number}", mistakes)
             entries.append(_check_templates(_merge(defaults, own, overrides, broken_variables), mistakes))
         else:
-            mistakes.add(ConfigError("this is not a table.", "Start each with a line [[matrix]]."), f"matrix {number}")
+            mistakes.add(ConfigError("This is not a table.", "Start each with a line [[matrix]]."), f"matrix {number}")
     _check_exclusions(entries, defaults, mistakes)
     return entries
+
+
+def check_size(rows: int, mistakes: Mistakes) -> None:
+    if rows > MAX_ROWS:
+        hint = "Shorten its lists, or split the file."
+        mistakes.add(ConfigError(f"It gives more than {MAX_ROWS:,} rows, before exclude.", hint))
+        mistakes.raise_any()
 
 
 def _as_list(value: object) -> list[Any]:
@@ -76,13 +85,14 @@ def _respell(raw: Mapping[str, Any], model: type[BaseModel]) -> tuple[dict[str, 
         key = known.get(_squeezed(typed))
         if key is None:
             word = templates.field_name(typed).removesuffix("_version").removesuffix("_versions")
-            meant = _OTHER_WORDS.get(word) or nearest(word, [*known.values(), "matrix"])
+            word = _OTHER_WORDS.get(word, word)
+            meant = nearest(word, [*known.values(), "matrix"])
             hint = f'Did you mean "{meant}"?' if meant else "An axis or a value of your own goes in vars."
             if model is KubernetesTable and _squeezed(typed) in _keys_of(Table):
                 hint = "Every key below [kubernetes] belongs to it. Move this one above."
             elif word == "matrix":
                 hint = "Tables do not nest. Start each with a line [[matrix]]."
-            mistakes.append((meant or "", ConfigError(f"there is no key {quoted(typed)}.", hint)))
+            mistakes.append((meant or "", ConfigError(f"There is no key {quoted(typed)}.", hint)))
         elif key in table:
             mistakes.append((key, ConfigError(f"{key} is set twice, once as {quoted(typed)}.", "Keep one.")))
         else:
@@ -157,7 +167,7 @@ def _merge(defaults: Entry, own: Entry, overrides: Mapping[str, Any], broken_var
     return Entry(own.place, table, own.own_keys, own.broken | inherited_mistakes | broken_variables)
 
 
-def templates_in(table: Table, key: str) -> Iterator[str]:
+def _templates_in(table: Table, key: str) -> Iterator[str]:
     value = getattr(table, key) or ()
     yield from [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value
 
@@ -167,7 +177,7 @@ def _check_templates(entry: Entry, mistakes: Mistakes) -> Entry:
         return entry
     broken = set()
     for key in _TEMPLATE_KEYS:
-        for template in templates_in(entry.table, key):
+        for template in _templates_in(entry.table, key):
             try:
                 templates.check_names(template, entry.table.vars)
             except ConfigError as error:
