@@ -16,12 +16,12 @@ _QUERY = re.compile(r"\?\S*=.*", re.DOTALL)
 class Mistakes:
     def __init__(self, source: str) -> None:
         self.source = source
-        self._hints: dict[str, str] = {}  # by message: the rows of one table tend to repeat a mistake
+        self._found: dict[tuple[str, str], None] = {}  # an ordered set: the rows of a table tend to repeat a mistake
 
     def add(self, error: ConfigError, *place: str) -> None:
         """`place` is the table and the key, as far as there are any."""
         where = ", ".join(filter(None, [self.source, *place]))
-        self._hints[f"{where}: {error.message}" if where else error.message] = error.hint
+        self._found[f"{where}: {error.message}" if where else error.message, error.hint] = None
 
     @contextmanager
     def at(self, *place: str) -> Iterator[None]:
@@ -31,7 +31,7 @@ class Mistakes:
             self.add(error, *place)
 
     def raise_any(self) -> None:
-        found = list(self._hints.items())
+        found = list(self._found)
         if len(found) == 1:
             raise ConfigError(*found[0])
         if found:
@@ -49,7 +49,7 @@ def quoted(text: str) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:_LONGEST_VALUE], sorted(choices), n=1)), None)
+    return next(iter(difflib.get_close_matches(word[:_LONGEST_VALUE], sorted(choices), n=1, cutoff=0.7)), None)
 
 
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
