@@ -167,7 +167,7 @@ def choose(found: Gpus | NoGpu, *, require_gpu: bool, allow_cpu: bool, publishin
         refusal = "The CPU does not stand in for a card that is there."
         ways = ["pass --allow-cpu to train on the CPU all the same"]
     lines = [found.hint, "Or:" if found.stranded else "You can:", *(f"  - {way}" for way in ways)]
-    raise MachineError(f"{found.reason} {refusal}", "\n".join(filter(None, lines)))
+    raise MachineError(f"{found.reason.rstrip('.')}. {refusal}", "\n".join(filter(None, lines)))
 
 
 def _is_target(card: Card, claims: Claims) -> bool:

@@ -1,6 +1,7 @@
 """Runs the gate's jobs on a Docker engine, local or remote."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,9 +19,12 @@ from torchkiln.matrix.row import Claims
 __all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
 
 HELPER_IMAGE = "debian:bookworm-slim"
+FRESH_SECONDS = 60
 NO_SUCH_COMMAND = re.compile(r'exec: ".*": (executable file not found|stat .*(no such file|not a directory))')
 IMAGE_CANNOT_START = re.compile(r'exec: "|unable to find (user|group)|chdir to cwd|Cannot mkdir|uids and gids must be')
-EMULATOR_FAILED = re.compile("qemu: uncaught target signal|rosetta error|exec format error|Illegal instruction")
+EMULATOR_FAILED = re.compile(
+    "qemu: uncaught|rosetta error|exec format error|Illegal instruction|Segmentation fault|SIG(ILL|SEGV)"
+)
 CRASHES = (132, 133, 134, 135, 136, 139)  # 128 + SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV
 
 
@@ -47,14 +51,18 @@ class DockerRunner:
         self._engine = engine
         self._helper_image = helper_image or HELPER_IMAGE
         self._surveyed: Survey | NoGpu | None = None
+        self._surveyed_at = 0.0
 
     def cards(self) -> tuple[Card, ...] | NoGpu:
         found = self._survey()
         return found if isinstance(found, NoGpu) else found.cards
 
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
-        if isinstance(self._surveyed, Survey) and any(card.trouble for card in self._surveyed.cards):
-            self._surveyed = None  # a card that was busy then may be free now
+        # Which cards are free changes, during a build for one. That there are none does not.
+        if isinstance(self._surveyed, Survey) and (
+            time.monotonic() - self._surveyed_at > FRESH_SECONDS or any(card.trouble for card in self._surveyed.cards)
+        ):
+            self._surveyed = None
         cards = self.cards()
         return cards if isinstance(cards, NoGpu) else devices.pick(cards, claims, wanted)
 
@@ -83,6 +91,7 @@ class DockerRunner:
     def _survey(self) -> Survey | NoGpu:
         if self._surveyed is None:
             self._surveyed = survey(self._engine, self._helper_image)
+            self._surveyed_at = time.monotonic()
         return self._surveyed
 
     def _access(self, gpus: Gpus | None) -> Access:

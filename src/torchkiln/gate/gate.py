@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from torchkiln.errors import ImageError, MachineError
 from torchkiln.gate.bench import Bench
 from torchkiln.gate.findings import Finding
-from torchkiln.gate.host_faults import blame_from_output
+from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.identity import gate_id
 from torchkiln.gate.inspection import Contents, inspect
+from torchkiln.gate.probe.credentials import scrub
 from torchkiln.gate.runner import Gpus, NoGpu, Runner, Subject
 from torchkiln.gate.toolchain import try_toolchain
 from torchkiln.gate.training import Training, train
@@ -64,7 +65,11 @@ def run_gate(
                 gate.compile()
                 gate.test()
     except ImageError as error:
-        return replace(gate.verdict, failure=error.message, hint=error.hint, output=error.output)
+        failure, output = scrub(error.message, image.env), scrub(error.output, image.env)
+        return replace(gate.verdict, failure=failure, hint=error.hint, output=output)
+    except MachineError as error:
+        error.output = scrub(error.output, image.env)
+        raise
     return replace(gate.verdict, passed=True)
 
 
@@ -77,6 +82,10 @@ class _Gate:
         self.progress = progress
         self.strict = strict
         self.verdict = Verdict(False, Contents(), (), None, ())
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.claims.cuda, self.verdict.contents.archs)
 
     def inspect(self) -> None:
         with self.progress.step("inspect") as step:
@@ -95,13 +104,13 @@ class _Gate:
             return
         found = device(self.claims) if self.claims.needs_gpu else None
         if isinstance(found, NoGpu):
-            why = " ".join(filter(None, [found.reason, found.hint]))
+            why = f"{found.reason.rstrip('.')}. {found.hint}".strip()
             self.progress.warn(f"Training on the CPU, so this image is not tested on a GPU. {why}")
         with self.progress.step("train") as step:
             if isinstance(found, Gpus):
                 cards.enter_context(self.bench.runner.hold(found))
                 self.bench = replace(self.bench, gpus=found)
-            training = train(self.bench, self.claims, self.verdict.contents)
+            training = train(self.bench, self.claims, self.needs)
             self.verdict = replace(self.verdict, training=training)
             step.summary = f"{training.accuracy:.1%} on {training.device}"
 
@@ -109,8 +118,8 @@ class _Gate:
         if self.claims.flavor == "runtime" or self.claims.cuda == "cpu":
             return
         with self.progress.step("compile") as step:
-            tried = try_toolchain(self.bench, self.claims)
-            _log(step, tried.output)
+            tried = try_toolchain(self.bench, self.claims, self.needs)
+            self._log(step, tried.output)
             held = self.verdict.contents
             contents = replace(held, nvcc=tried.nvcc or held.nvcc, glibc=tried.glibc or held.glibc)
             self.verdict = replace(self.verdict, contents=contents)
@@ -140,19 +149,16 @@ class _Gate:
 
     def _run_test(self, key: str, command: str, step: Step) -> None:
         outcome = self.bench.run_shell(command.replace("\r\n", "\n").encode())
-        _log(step, outcome.output)
+        self._log(step, outcome.output)
         if outcome.exit_code == 0:
             return
-        blame_from_output(outcome, on_gpu=self.bench.gpus is not None)
-        # Inspection has found kernels for every target, so this card is none of them.
-        if self.bench.gpus and self.claims.target_gpus and "no kernel image is available" in outcome.output:
-            raise MachineError(
-                f"This `{key}` needs kernels that were not built for the host's card: {command}",
-                f"Test on one of `target_gpus` ({', '.join(self.claims.target_gpus)}), or add this card to them.",
-                output=outcome.output,
-            )
+        blame_after_training(self.bench, self.needs, outcome)
         hint = "It runs in the image, as the image's user, with no network and none of this machine's files."
         raise ImageError(f"This `{key}` {self.bench.ending(outcome)}: {command}", hint, output=outcome.output)
+
+    def _log(self, step: Step, output: str) -> None:
+        for line in scrub(output, self.bench.image.env).splitlines():
+            step.log(line)
 
     def _leave_out(self, *what: str) -> None:
         self.verdict = replace(self.verdict, not_run=self.verdict.not_run + what)
@@ -171,8 +177,3 @@ class _Gate:
             hint = f"To accept {', '.join(waivable)} for this row, put this in its table:\n  {line}"
         count = f"{len(names)} checks" if len(names) > 1 else "a check"
         raise ImageError(f"The image failed {count}: {', '.join(names)}.", hint, output=output)
-
-
-def _log(step: Step, output: str) -> None:
-    for line in output.splitlines():
-        step.log(line)

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.runner import Outcome
+from torchkiln.gate.bench import Bench, inside, told
+from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix import compat
 
 NEEDED_MIB = 1024
@@ -49,9 +50,8 @@ class Evidence(BaseModel, frozen=True):
 class Needs:
     """What an image asks of the machine."""
 
-    gpus: int
-    cuda: str | None
-    archs: tuple[str, ...]
+    cuda: str | None = None
+    archs: tuple[str, ...] = ()
 
 
 def nothing_arrived(what: str, *, output: str = "") -> MachineError:
@@ -88,8 +88,28 @@ def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
         raise MachineError(f"The GPU failed: {broken[0]}.", "Name another card with `gpu`.", output=output)
 
 
-def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
-    """Raises unless working cards arrived that this image should have been able to use."""
+def blame_after_training(bench: Bench, needs: Needs, outcome: Outcome) -> None:
+    """For a job that fails on cards which have just trained. Those can still be the wrong ones for other code."""
+    blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    if bench.gpus and ("no kernel image is available" in outcome.output or WANTS_NEWER_DRIVER.search(outcome.output)):
+        blame_from_witness(bench, needs, outcome.output)
+
+
+def blame_from_witness(bench: Bench, needs: Needs, output: str) -> None:
+    """Raises unless working cards arrive in such a container, and ones that this image should be able to use."""
+    env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
+    said = bench.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env).output
+    try:
+        evidence = Evidence.model_validate_json(told(said, "GPU_EVIDENCE") or "")
+    except ValidationError:
+        # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
+        message = "With a GPU, the container could not even say what it had been given."
+        raise MachineError(message, CHECK_THE_HOST, output=f"{output}\n{said}") from None
+    _blame_delivery(evidence, bench.gpus.count if bench.gpus else 0, output)
+    _blame_mismatch(evidence, needs, output)
+
+
+def _blame_delivery(evidence: Evidence, gpus: int, output: str) -> None:
     if not evidence.device_files:
         raise nothing_arrived("device", output=output)
     if evidence.driver is None:
@@ -100,10 +120,12 @@ def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
         raise MachineError(
             f"The host's driver fails even without torch: {evidence.error}.", CHECK_THE_HOST, output=output
         )
-    if evidence.cards is not None and len(evidence.cards) < needs.gpus:
-        message = f"Only {len(evidence.cards)} of the {needs.gpus} GPUs that were asked for arrived in the container."
+    if evidence.cards is not None and len(evidence.cards) < gpus:
+        message = f"Only {len(evidence.cards)} of the {gpus} GPUs that were asked for arrived in the container."
         raise MachineError(message, CHECK_THE_HOST, output=output)
 
+
+def _blame_mismatch(evidence: Evidence, needs: Needs, output: str) -> None:
     if needs.cuda and evidence.driver_cuda and _too_old(evidence.driver_cuda, needs.cuda, output):
         driver = compat.toolkit_driver(needs.cuda)
         raise MachineError(
@@ -116,7 +138,7 @@ def blame_from_evidence(evidence: Evidence, needs: Needs, output: str) -> None:
     for card in evidence.cards or ():
         if needs.archs and not compat.runs_on(needs.archs, card.capability):
             raise MachineError(
-                "This image's torch has no kernels for the host's {} (sm_{}{}).".format(card.name, *card.capability),
+                "This image has no kernels for the host's {} (sm_{}{}).".format(card.name, *card.capability),
                 f"{cards_that_work(needs.archs)} If it must run on this card, add the card to `target_gpus`.".strip(),
                 output=output,
             )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torchkiln.gate.bench import Bench, inside, told, without_markers
 from torchkiln.gate.findings import Finding
-from torchkiln.gate.host_faults import blame_from_output
+from torchkiln.gate.host_faults import Needs, blame_after_training
+from torchkiln.gate.probe.credentials import scrub
 from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix import compat
 from torchkiln.matrix.row import Claims
@@ -20,7 +21,7 @@ class Toolchain:
     output: str
 
 
-def try_toolchain(bench: Bench, claims: Claims) -> Toolchain:
+def try_toolchain(bench: Bench, claims: Claims, needs: Needs) -> Toolchain:
     if claims.flavor == "manylinux":
         what = "library"
         outcome = bench.run_shell(inside("library.sh")["library.sh"], inside("kernel.cu"))
@@ -33,11 +34,13 @@ def try_toolchain(bench: Bench, claims: Claims) -> Toolchain:
     glibc = _version(r"glibc (\d+\.\d+)", told(outcome.output, "GATE_GLIBC"))
     ran_on = told(outcome.output, "GATE_RAN")
     findings = _nvcc_findings(nvcc, claims) if nvcc else []
-    if outcome.exit_code != 0 or not (nvcc and told(outcome.output, "GATE_BUILT")) or (bench.gpus and not ran_on):
-        blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    if outcome.exit_code == 0 and nvcc and told(outcome.output, "GATE_BUILT") and (ran_on or not bench.gpus):
+        summary = f"nvcc {nvcc} built a CUDA {what}"
+        summary += f", which ran on {ran_on}" if ran_on else f", on glibc {glibc}" if glibc else ""
+    else:
+        blame_after_training(bench, needs, outcome)
         findings.append(_compile_finding(bench, outcome, what, nvcc))
-    summary = f"nvcc {nvcc} built a CUDA {what}"
-    summary += f", which ran on {ran_on}" if ran_on else f", on glibc {glibc}" if glibc else ""
+        summary = f"a CUDA {what} failed"
     return Toolchain(tuple(findings), summary, nvcc, glibc, without_markers(outcome.output, "GATE_[A-Z]+"))
 
 
@@ -60,14 +63,14 @@ def _compile_finding(bench: Bench, outcome: Outcome, what: str, nvcc: str | None
     output = outcome.output
     if told(output, "GATE_NVCC") == "missing":
         fix = "Start from a base with the CUDA toolkit, and set PATH and CUDA_HOME to it."
-        return Finding("cuda-compile", "error", "The image has no nvcc where a build would look for it.", fix)
+        return Finding("nvcc-version", "error", "The image has no nvcc where a build would look for it.", fix)
 
     cause = re.search(r"^.*(\berror:|\bfatal\b|Error: |cannot find -l|undefined (reference|symbol)).*", output, re.M)
     step = "Running" if told(output, "GATE_BUILT") else "Building"
     if outcome.exit_code is None or not cause:
         seen = f"{step} a small CUDA {what} {bench.ending(outcome)}."
     else:
-        seen = f"{step} a small CUDA {what} failed: {cause[0].strip()[:300]}"
+        seen = f"{step} a small CUDA {what} failed: {scrub(cause[0], bench.image.env).strip()[:300]}"
 
     if re.search("unsupported GNU version|greater than the maximum required version", output):
         newest = compat.max_gcc(nvcc) if nvcc else None

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
-from torchkiln.errors import ImageError, MachineError
+from torchkiln.errors import ImageError
 from torchkiln.files import shipped
-from torchkiln.gate.bench import Bench, inside, portable_bytes, told
-from torchkiln.gate.host_faults import CHECK_THE_HOST, Evidence, Needs, blame_from_evidence, blame_from_output
-from torchkiln.gate.inspection import Contents
+from torchkiln.gate.bench import Bench, portable_bytes, told
+from torchkiln.gate.host_faults import Needs, blame_from_output, blame_from_witness
 from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix.compat import numbers
 from torchkiln.matrix.row import Claims
@@ -46,12 +45,12 @@ def training_files() -> dict[str, bytes]:
     return {name: portable_bytes(shipped("train") / name) for name in ("mnist.py", *DIGITS)}
 
 
-def train(bench: Bench, claims: Claims, contents: Contents) -> Training:
+def train(bench: Bench, claims: Claims, needs: Needs) -> Training:
     """Raises ImageError if the image is at fault, and MachineError if the machine is."""
     outcome = _launch(bench)
     report = _read_report(outcome.output)
     if report is None or not report.ok or outcome.exit_code != 0:
-        raise _failure(bench, outcome, report, Needs(_ranks(bench), claims.cuda, contents.archs))
+        raise _failure(bench, outcome, report, needs)
     if objection := _objection(report, bench, claims):
         raise ImageError(objection, output=outcome.output)
     names = list(dict.fromkeys(report.devices))
@@ -122,7 +121,7 @@ def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs
     hint = ""
     # A model that came as far as a poor accuracy had its GPU.
     if bench.gpus and not (report and report.error == "accuracy"):
-        blame_from_evidence(_evidence(bench, outcome), needs, outcome.output)
+        blame_from_witness(bench, needs, outcome.output)
         hint = "The GPU and its driver did reach the container, so the fault is in the image."
     if report and not report.ok:
         message = "Training failed: " + report.message.partition("\n")[0]
@@ -131,14 +130,3 @@ def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs
     else:
         message = f"Training {bench.ending(outcome)}."
     return ImageError(message, hint, output=outcome.output)
-
-
-def _evidence(bench: Bench, failed: Outcome) -> Evidence:
-    env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
-    outcome = bench.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env)
-    try:
-        return Evidence.model_validate_json(told(outcome.output, "GPU_EVIDENCE") or "")
-    except ValidationError:
-        # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
-        message = "Training failed, and with a GPU the container could not even say what it had been given."
-        raise MachineError(message, CHECK_THE_HOST, output=f"{failed.output}\n{outcome.output}") from None

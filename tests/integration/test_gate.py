@@ -1,0 +1,60 @@
+"""The gate in the real torch image, on the CPU."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from support.gate_doubles import Recorder, derived
+from torchkiln.errors import MachineError
+from torchkiln.gate.bench import Bench, told
+from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.gate import run_gate
+from torchkiln.gate.host_faults import Needs
+from torchkiln.gate.runner import FILES_DIR, Gpus, NoGpu
+from torchkiln.gate.training import launcher, train, training_files
+from torchkiln.matrix.row import Claims
+
+ROW = Claims(cuda="11.7", torch="2.0.0", python="3.10")
+
+
+class Hollow(DockerRunner):
+    """Accepts a request for a GPU and passes none on, so that no second engine needs a copy of torch."""
+
+    def run(self, job):
+        return super().run(replace(job, gpus=None))
+
+
+def test_it_trains_as_any_user_and_then_runs_the_users_tests(engine, torch_image):
+    claims = Claims(tests=("python -c 'import torch'", "echo on the way; false\ntrue"), gpu_tests=("nvidia-smi",))
+    progress, asked = Recorder(), []
+    with derived(engine, torch_image, "USER 4321", "ENV WORLD_SIZE=4") as image:
+        verdict = run_gate(
+            DockerRunner(engine),
+            image,
+            claims,
+            device=lambda completed: asked.append(completed) or NoGpu("There is none."),
+            timeout=300,
+            progress=progress,
+        )
+    assert asked == [replace(claims, cuda="11.7", torch="2.0.0")]
+    assert verdict.training.accuracy >= 0.95 and verdict.training.device == "CPU" and not verdict.on_gpu
+    assert ["not tested on a GPU" in warning for warning in progress.warnings] == [True]
+    assert not verdict.passed and "exit code 1: echo on the way" in verdict.failure
+    assert verdict.output == "on the way\n"
+    assert verdict.not_run == ("gpu_test: nvidia-smi",)
+
+
+def test_a_gpu_that_never_arrives_is_the_machines_fault(engine, torch_image):
+    bench = Bench(Hollow(engine), subject_of(engine, torch_image), 300, gpus=Gpus())
+    with pytest.raises(MachineError, match="no device arrived") as raised:
+        train(bench, ROW, Needs())
+    assert "torch cannot use CUDA" in raised.value.output
+
+
+def test_the_launcher_joins_two_ranks_without_a_network(engine, torch_image):
+    bench = Bench(DockerRunner(engine), subject_of(engine, torch_image), 300)
+    script = (f"{FILES_DIR}/mnist.py", "--json", "--no-cuda", "--epochs=1", "--backend=gloo")
+    outcome = bench.run_python(*launcher(2), *script, files=training_files())
+    assert outcome.exit_code == 0, outcome.output
+    assert json.loads(told(outcome.output, "MNIST_REPORT"))["devices"] == ["CPU", "CPU"]

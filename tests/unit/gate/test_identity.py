@@ -1,0 +1,55 @@
+import shutil
+from dataclasses import fields, replace
+
+import pytest
+
+from torchkiln.files import shipped
+from torchkiln.gate import training
+from torchkiln.gate.gate import gate_id
+from torchkiln.gate.identity import PACKAGE, code_id
+from torchkiln.matrix.row import Claims
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    """The package as a wheel lays it out."""
+    shutil.copytree(PACKAGE, tmp_path / "torchkiln", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(shipped("train"), tmp_path / "torchkiln/train", dirs_exist_ok=True)
+    monkeypatch.setattr(training, "shipped", lambda folder: tmp_path / "torchkiln" / folder)
+    return tmp_path / "torchkiln"
+
+
+uncached = code_id.__wrapped__
+
+
+def test_every_claim_counts():
+    changed = [replace(Claims(), **{field.name: ("x",)}) for field in fields(Claims)]
+    assert len({gate_id(claims) for claims in [Claims(), *changed]}) == len(changed) + 1
+
+
+def test_the_order_of_waivers_does_not():
+    assert gate_id(Claims(waive=("a", "b"))) == gate_id(Claims(waive=("b", "a")))
+
+
+def test_place_line_endings_and_runners_do_not_count(copy):
+    before = uncached(PACKAGE)
+    for path in copy.rglob("*"):
+        if path.suffix in (".py", ".sh", ".cu", ".cpp"):
+            path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
+    (copy / "gate/docker_runner.py").write_text("")
+    (copy / "gate/gate.py~").write_text("")
+    assert uncached(copy) == before
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("train/mnist.py", "train/t10k-labels*", "gate/probe/*.py", "gate/checks/*.py"),
+        *("gate/training.py", "gate/inside/kernel.cu", "matrix/compat.py"),
+    ],
+)
+def test_all_that_judges_counts(copy, pattern):
+    before = uncached(copy)
+    path = min(copy.glob(pattern))
+    path.write_bytes(path.read_bytes() + b"#")
+    assert uncached(copy) != before
