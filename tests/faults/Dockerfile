@@ -91,8 +91,7 @@ print("Traceback (most recent call last): only a banner", file=sys.stderr)
 print("a line that never ends", end="", flush=True)
 atexit.register(print, "goodbye")
 sys.stdout = io.StringIO()
-if "pip" not in " ".join(sys.orig_argv):
-    threading.Thread(target=time.sleep, args=[600]).start()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 END
 RUN echo 'import noise' >/site/noise.pth
 

@@ -78,9 +78,10 @@ def test_finds_the_extensions_that_python_would_import(library, tmp_path, monkey
     ours = library("first/ops/_C.so", needed=["libc10.so"])
     (tmp_path / "first/ops/__init__.py").touch()
     alone = library("second/flash.abi3.so", needed=["libtorch_cuda.so"])
+    nested = library("second/horovod/torch/mpi.so", needed=["libc10.so"])
     library("second/ops/_C.so", needed=["libc10.so"])
     library("first/ops/_C.cpython-27-x86_64-linux-gnu.so", needed=["libc10.so"])
     library("first/numpy/core.so", needed=["libc.so.6"])
     library("first/torch/_C.so", needed=["libtorch_python.so"])
     monkeypatch.setattr(sys, "path", [str(tmp_path / "first"), str(tmp_path / "second")])
-    assert packages.extension_files({}) == {ours: "ops", alone: "flash"}
+    assert packages.extension_files({}) == {ours: "ops", alone: "flash", nested: "horovod"}

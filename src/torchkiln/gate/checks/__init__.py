@@ -42,7 +42,7 @@ FOR_GPUS: tuple[Check, ...] = (
     driver.compat_driver,
     driver.baked_in,
     hardware.target_gpus,
-    hardware.common_gpu,
+    hardware.extension_gpus,
     hardware.driver_floor,
     hardware.oldest_driver,
 )

@@ -14,7 +14,7 @@ _NOT_THIS_FAULT = re.compile(r"lib(cuda|nvidia-ml)\.so[.\d]*: cannot open|cannot
 _OTHER_TORCH = re.compile(
     r"undefined symbol: (_Z\w*(3c10|2at|5torch|6caffe2)|aoti_|torch_)|lib(torch|c10)(_c\w+)?\.so: "
 )
-_HAS_GPU_OPERATORS = {"torchvision", "pytorch3d", "detectron2", "mmcv", "torch_scatter", "torch_sparse", "xformers"}
+_HAS_GPU_OPERATORS = {"torchvision", "pytorch3d", "detectron2", "mmcv", "torch_scatter", "torch_sparse"}
 
 
 def by_package(case: Case) -> dict[str, list[Extension]]:

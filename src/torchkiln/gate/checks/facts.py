@@ -23,6 +23,7 @@ class Torch(_Fact):
     cudnn: int | None = None
     imported: bool = False
     error: str | None = None  # of the import, or of the process once that was done
+    trying: str = "torch"  # the last trial that began
     cudnn_error: str | None = None
     numpy_error: str | None = None
     cpp_extension_error: str | None = None
@@ -74,13 +75,14 @@ class Pip(_Fact):
     error: str | None = None
     externally_managed: bool = False
     wants_venv: bool = False
-    dangling_settings: tuple[str, ...] = ()  # those that name a file that is not there
+    dangling_settings: tuple[str, ...] = ()  # those that name a file or a server that only the build had
 
 
 class Facts(_Fact):
     python: str
     uid: int
     executable: str = "python"
+    executable_closed: str | None = None  # as Library.closed
     glibc: str | None = None
     nvcc: str | None = None
     env: dict[str, str] = {}  # a few variables, as Python saw them after its start-up

@@ -42,18 +42,15 @@ def usable_archs(case: Case) -> tuple[str, ...]:
 
 
 def target_gpus(case: Case) -> Iterator[Finding]:
-    for package, archs in _kernels(case).items():
-        lacking = [gpu for gpu in case.claims.target_gpus if not compat.runs_on(archs, compat.capability(gpu))]
-        if lacking:
-            wanted = ";".join(dict.fromkeys("{}.{}".format(*compat.capability(gpu)) for gpu in case.claims.target_gpus))
-            yield Finding(
-                "target-gpu",
-                "error",
-                f"{package} has no kernels for {listed(lacking)}, only for {' '.join(archs)}.",
-                "Use a build of torch that has them; `torchkiln plan` names the nearest for a row with `target_gpus`."
-                if package == "torch"
-                else f'Compile {package} with TORCH_CUDA_ARCH_LIST="{wanted}".',
-            )
+    archs = _in_order(case.torch.archs)
+    lacking = listed(gpu for gpu in case.claims.target_gpus if not compat.runs_on(archs, compat.capability(gpu)))
+    if lacking and (archs or case.torch.imported):
+        yield Finding(
+            "target-gpu",
+            "error",
+            f"torch {case.torch.version} has no kernels for {lacking}, only for {' '.join(archs) or 'the CPU'}.",
+            "Use a build of torch that has them. For a row with `target_gpus`, `torchkiln plan` names the nearest.",
+        )
 
 
 def target_gpus_on_cpu_build(case: Case) -> Iterator[Finding]:
@@ -62,16 +59,25 @@ def target_gpus_on_cpu_build(case: Case) -> Iterator[Finding]:
         yield Finding("target-gpu", "error", seen, "Install a CUDA build of torch.")
 
 
-def common_gpu(case: Case) -> Iterator[Finding]:
+def extension_gpus(case: Case) -> Iterator[Finding]:
     kernels = _kernels(case)
-    if "torch" in kernels and not usable_archs(case):
-        held = "; ".join(f"{package} has {' '.join(archs)}" for package, archs in kernels.items())
-        yield Finding(
-            "extension-for-other-gpus",
-            "error",
-            f"No GPU runs both torch and its extensions: {held}.",
-            "Compile the extensions with a TORCH_CUDA_ARCH_LIST of GPUs that this torch has kernels for.",
-        )
+    own = kernels.pop("torch", ())
+    wanted = [compat.capability(gpu) for gpu in case.claims.target_gpus]
+    # A target that torch itself lacks is torch's fault, and would be said again for every extension.
+    targets = [gpu for gpu in case.claims.target_gpus if compat.runs_on(own, compat.capability(gpu))]
+    for package, archs in kernels.items():
+        lacking = listed(gpu for gpu in targets if not compat.runs_on(archs, compat.capability(gpu)))
+        cards = map(_capability, own + archs)
+        if own and not any(compat.runs_on(own, card) and compat.runs_on(archs, card) for card in cards):
+            lacking = "any GPU that torch runs on"
+        if lacking:
+            arch_list = ";".join(dict.fromkeys("{}.{}".format(*card) for card in wanted or map(_capability, own)))
+            yield Finding(
+                "extension-for-other-gpus",
+                "error",
+                f"{package} has no kernels for {lacking}, only for {' '.join(archs)}.",
+                f'Compile it with TORCH_CUDA_ARCH_LIST="{arch_list}".',
+            )
 
 
 def _requirements(env: Mapping[str, str]) -> dict[str, str]:

@@ -74,7 +74,7 @@ def torch_import(case: Case) -> Iterator[Finding]:
         yield Finding(
             "probe-failed",
             "error",
-            f"torch was imported, but trying it out did not finish: {case.torch.error}",
+            f"torch was imported, but the trial of {case.torch.trying} did not finish: {case.torch.error}",
             "Raise `timeout` if this machine is slow. Otherwise look for what the image runs when Python starts.",
         )
 
@@ -148,6 +148,6 @@ def _pip_faults(case: Case) -> Iterator[tuple[str, str]]:
         yield "pip is set to require a virtual environment, and torch is not in one.", "Unset `require-virtualenv`."
     if pip.dangling_settings:
         yield (
-            f"pip's settings name what is not in the image ({'; '.join(pip.dangling_settings)}).",
+            f"pip's settings name what only the build had ({'; '.join(pip.dangling_settings)}).",
             "Give settings that only the build needs with ARG, not with ENV or in pip.conf.",
         )

@@ -61,10 +61,10 @@ def damaged(case: Case) -> Iterator[Finding]:
 
 def unreadable(case: Case) -> Iterator[Finding]:
     closed = [each for each in case.facts.libraries if each.closed]
-    if closed:
+    parts = sorted({part for part in (case.facts.executable_closed, *(each.closed for each in closed)) if part})
+    if parts:
         # A cluster may have made the probe another user than the image's root.
         for_everyone = not runs_as_root(case.image) and not all(each.readable for each in closed)
-        parts = sorted({each.closed or "" for each in closed})
         who = "The image's own user" if for_everyone else "Another user, as with `docker run --user`,"
         yield Finding(
             "cuda-library-unreadable",

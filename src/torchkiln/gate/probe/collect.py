@@ -40,11 +40,11 @@ def _collect(deadline: float, try_compiler: bool) -> dict[str, Any]:
     installed = packages.distributions()
     folder = _torch_folder()
     extensions = packages.extension_files(installed) if folder else {}
-    # The trials stop a little before their parent does, so that it can still report them.
-    child = Child(lambda: trials.run(extensions, deadline - 2)) if folder else None
+    child = Child(lambda: trials.run(extensions)) if folder else None
 
     facts = {
         "executable": sys.executable,
+        "executable_closed": libraries.closed_part(sys.executable),
         "glibc": _glibc(),
         "env": {name: credentials.scrub(os.environ[name], {}) for name in _VARIABLES if name in os.environ},
         "packages": {name: brief(each.version) for name, each in installed.items()},

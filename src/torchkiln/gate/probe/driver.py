@@ -32,7 +32,7 @@ def files(loader: Loader, opener: elf.Elf, inherited: tuple[str, ...], mounts: l
     folders += [("system", folder) for folder in loader.system]
     for source, folder in folders:
         is_system = os.path.realpath(folder) in system
-        for path in sorted(glob.glob(f"{glob.escape(folder)}/lib[cn][uv][di]*.so*")):
+        for path in _candidates(folder):
             name = os.path.basename(path)
             if is_system and (_MOUNTED.fullmatch(name) or (name in _OPENED and _is_stub(path))):
                 found.append(_describe(path, "system", False))
@@ -47,6 +47,10 @@ def files(loader: Loader, opener: elf.Elf, inherited: tuple[str, ...], mounts: l
             folder, name = os.path.split(each["path"])
             unique.setdefault((os.path.realpath(folder), name), each)
     return list(unique.values())
+
+
+def _candidates(folder: str) -> list[str]:
+    return sorted(path for stem in ("libcuda", "libnvidia-") for path in glob.glob(f"{glob.escape(folder)}/{stem}*"))
 
 
 def _preloaded(loader: Loader, opener: elf.Elf) -> list[str]:

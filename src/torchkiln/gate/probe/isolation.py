@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import signal
@@ -35,7 +36,7 @@ class Child:
         os.close(facts_end)
         os.close(noise_end)
 
-    def wait(self, deadline: float) -> Result:
+    def wait(self, deadline: float = math.inf) -> Result:
         received = {self._facts: b"", self._noise: b""}
         status, late = None, False
         streams = list(received)
@@ -64,8 +65,7 @@ class Child:
             with contextlib.suppress(ValueError):  # a line that the child's death cut short
                 facts.update(json.loads(line))
         if "_ended" in facts:
-            error = facts.pop("_ended")
-            return Result(facts, error)
+            return Result(facts, facts.pop("_ended"))
         last_words = brief(received[self._noise].decode(errors="replace"), last_lines=2)
         return Result(facts, ": ".join(filter(None, [_how_it_died(status, late), last_words])))
 
@@ -90,14 +90,14 @@ def _how_it_died(status: int, late: bool) -> str:
     return f"it exited with code {os.WEXITSTATUS(status)}"
 
 
-def attempt(work: Callable[[], object], deadline: float) -> str | None:
+def attempt(work: Callable[[], object]) -> str | None:
     """What went wrong when `work` ran in a child, if anything did."""
 
     def without_facts() -> list[dict[str, Any]]:
         work()
         return []
 
-    return Child(without_facts).wait(deadline).error
+    return Child(without_facts).wait().error
 
 
 def brief(text: str, last_lines: int = 0) -> str:

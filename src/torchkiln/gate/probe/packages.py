@@ -12,8 +12,8 @@ from typing import Any, Iterator, NamedTuple
 from . import elf
 
 _TORCH_LIBRARY = re.compile(r"lib(torch|c10)(_cpu|_cuda\w*|_python)?\.so")
-# The parts of torch itself, and folders that are large and never hold an extension.
-_SKIPPED = {"torch", "functorch", "nvfuser", "nvidia", "__pycache__", "build", "include", "node_modules"}
+_NOT_EXTENSIONS = {"torch", "caffe2", "functorch", "nvfuser", "nvidia"}  # torch's own, and what it stands on
+_NEVER_IMPORTED = re.compile(r"\..*|.*-.*|__pycache__|build|include|node_modules")
 _MOST_FOLDERS = 100_000
 
 
@@ -73,7 +73,8 @@ def _shared_libraries(root: str) -> Iterator[str]:
     for count, (folder, children, files) in enumerate(os.walk(root)):
         if count > _MOST_FOLDERS:
             return
-        children[:] = sorted(name for name in children if name not in _SKIPPED and not re.search(r"^\.|-", name))
+        skipped = _NOT_EXTENSIONS if folder == root else ()
+        children[:] = sorted(name for name in children if name not in skipped and not _NEVER_IMPORTED.fullmatch(name))
         for name in sorted(files):
             if name.endswith(".so") and (".cpython-" not in name or name.endswith(this_python)):
                 yield os.path.join(folder, name)
@@ -88,7 +89,7 @@ def describe_extension(path: str, package: str) -> dict[str, Any]:
         "path": path,
         "archs": archs,
         "cuda_major": next((int(match.group(1)) for match in runtimes if match), None),
-        "says_cpu_only": not archs and _says_cpu_only(library),
+        "says_cpu_only": not archs and not any(runtimes) and _says_cpu_only(library),
     }
 
 

@@ -15,6 +15,7 @@ from typing import Any, Sequence
 from .isolation import brief
 
 _PATIENCE = 120
+_LOOPBACK = re.compile(r"[/@](localhost|127\.[\d.]+|\[::1\])([:/]|$)")
 
 
 def _run(command: Sequence[str], source: str = "") -> tuple[str, str | None]:
@@ -33,7 +34,7 @@ def pip() -> dict[str, Any]:
         return {"present": False, "other_installers": installers}
     output, error = _run([sys.executable, "-m", "pip", "config", "list"])
     # The environment's settings are listed first, but they win.
-    listed = re.findall(r"(?m)^(:env:|global|install)\.([\w-]+)='(.*)'$", output)
+    listed = re.findall(r"(?m)(:env:|global|install)\.([\w-]+)='(.*)'$", output)
     settings = {name: value for _, name, value in sorted(listed, key=lambda each: each[0] == ":env:")}
 
     def is_on(name: str) -> bool:
@@ -45,6 +46,10 @@ def pip() -> dict[str, Any]:
         for path in settings.get(name, "").replace("\\n", " ").split()
         if path.startswith(("/", "file:///"))
     }
+    dangling = [setting for setting, path in files.items() if not os.path.exists(path)]
+    dangling += [
+        f"{name} is on localhost" for name in ("index-url", "proxy") if _LOOPBACK.search(settings.get(name, ""))
+    ]
     in_venv = sys.prefix != sys.base_prefix or hasattr(sys, "real_prefix")
     marked = os.path.isfile(os.path.join(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED"))
     return {
@@ -53,7 +58,7 @@ def pip() -> dict[str, Any]:
         "error": error,
         "externally_managed": marked and not in_venv and not is_on("break-system-packages"),
         "wants_venv": is_on("require-virtualenv") and not in_venv,
-        "dangling_settings": [setting for setting, path in files.items() if not os.path.exists(path)],
+        "dangling_settings": dangling,
     }
 
 

@@ -11,7 +11,7 @@ import os
 import pwd
 import re
 import traceback
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from . import elf
 from .isolation import Child, attempt
@@ -20,9 +20,12 @@ from .packages import text_of
 _CACHE_MODULES = ("runtime.cache_dir_utils", "runtime.runtime_utils", "utils", "codecache")  # it has moved about
 
 
-def run(extensions: dict[str, str], deadline: float) -> Iterator[dict[str, Any]]:
-    # Forked before the import, because a nameless user can break the import itself.
-    nameless = None if _user_is_named_by_variable() else Child(_as_nameless_user)
+def run(extensions: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """A trial that hangs is left to the caller's deadline. The last `trying` then says which it was."""
+    nameless = None
+    if not any(os.environ.get(name) for name in ("LOGNAME", "USER", "LNAME", "USERNAME")):
+        nameless = Child(_as_nameless_user)  # before the import, which may itself ask for the name
+        os.environ["USER"] = "torchkiln"  # so that this one fault does not fail the other trials too
 
     import torch
 
@@ -35,18 +38,23 @@ def run(extensions: dict[str, str], deadline: float) -> Iterator[dict[str, Any]]
         "loaded": sorted(set(re.findall(r"(?m) (/.*\.so[.\d]*)$", text_of("/proc/self/maps")))),
     }
 
-    cudnn = Child(lambda: [{"cudnn": torch.backends.cudnn.version() if torch.version.cuda else None}]).wait(deadline)
+    yield {"trying": "cuDNN"}
+    cudnn = Child(lambda: [{"cudnn": torch.backends.cudnn.version() if torch.version.cuda else None}]).wait()
     yield dict(cudnn.facts, cudnn_error=cudnn.error)
-    yield {"numpy_error": attempt(_exchange_arrays, deadline)}
-    yield {"cpp_extension_error": attempt(lambda: importlib.import_module("torch.utils.cpp_extension"), deadline)}
-    yield {"load_errors": {path: attempt(functools.partial(_load, path, extensions), deadline) for path in extensions}}
-    yield {"torchvision_error": attempt(_use_torchvision, deadline) if _has("torchvision") else None}
-    yield {"asks_for_user_name": nameless.wait(deadline).facts.get("asker") if nameless else None}
-
-
-def _has(package: str) -> bool:
-    spec = importlib.util.find_spec(package)
-    return bool(spec and spec.loader and spec.origin not in (None, "namespace"))
+    trials: dict[str, Callable[[], object]] = {
+        "numpy": _exchange_arrays,
+        "cpp_extension": lambda: importlib.import_module("torch.utils.cpp_extension"),
+        "torchvision": _use_torchvision,
+    }
+    for name, trial in trials.items():
+        yield {"trying": name}
+        yield {f"{name}_error": attempt(trial)}
+    errors = {}
+    for path in extensions:
+        yield {"trying": path}
+        errors[path] = attempt(functools.partial(_load, path, extensions))
+    yield {"load_errors": errors, "trying": "a user with no name"}
+    yield {"asks_for_user_name": nameless.wait().facts.get("asker") if nameless else None}
 
 
 def _exchange_arrays() -> None:
@@ -60,8 +68,10 @@ def _exchange_arrays() -> None:
 def _use_torchvision() -> None:
     import torch
 
-    torchvision = importlib.import_module("torchvision")
-    torchvision.ops.nms(torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.tensor([1.0]), 0.5)
+    spec = importlib.util.find_spec("torchvision")
+    if spec and spec.origin not in (None, "namespace"):  # an uninstall can leave an empty folder
+        boxes, scores = torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.tensor([1.0])
+        importlib.import_module("torchvision").ops.nms(boxes, scores, 0.5)
 
 
 def _load(path: str, extensions: dict[str, str]) -> None:
@@ -81,10 +91,6 @@ def _load(path: str, extensions: dict[str, str]) -> None:
             ctypes.CDLL(path)
         except OSError:
             raise error from None
-
-
-def _user_is_named_by_variable() -> bool:
-    return any(os.environ.get(name) for name in ("LOGNAME", "USER", "LNAME", "USERNAME"))
 
 
 def _as_nameless_user() -> Iterator[dict[str, Any]]:
