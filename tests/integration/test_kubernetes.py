@@ -11,10 +11,11 @@ import pytest
 
 from support.cluster import QUOTA, control_plane, documented_yaml, eventually, free_ports
 from torchkiln.errors import ConfigError, MachineError
-from torchkiln.gate.docker_runner import subject_of
+from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.gate import run_gate
 from torchkiln.gate.kubernetes_runner import KubernetesRunner, Patience
-from torchkiln.gate.runner import FILES_DIR, Gpus, Job, Outcome
-from torchkiln.matrix.row import Kubernetes
+from torchkiln.gate.runner import FILES_DIR, Gpus, Job, NoGpu, Outcome
+from torchkiln.matrix.row import Claims, Kubernetes
 from torchkiln.progress import Progress
 
 
@@ -220,7 +221,7 @@ KILLED_RUN = """
 import os, signal, sys
 from torchkiln.gate.kubernetes_runner import Cluster, KubernetesRunner, Patience
 from torchkiln.gate.runner import Job, Subject
-from torchkiln.matrix.row import Kubernetes
+from torchkiln.matrix.row import Claims, Kubernetes
 
 setattr(Cluster, sys.argv[2], lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 job = Job(Subject(sys.argv[1], "linux/amd64"), ("sleep", "600"), timeout=2, files={"a": b"a"})
@@ -278,3 +279,16 @@ def test_a_server_that_does_not_answer_is_named(plane, shell, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig("gate", server=server)))
     with pytest.raises(MachineError, match=f"no answer from {server}"):
         KubernetesRunner(Kubernetes()).run(shell("true"))
+
+
+def test_the_verdict_is_the_same_as_with_docker(engine, torch_image, namespace):
+    claims = Claims("11.7", "2.0.0", "3.10", tests=('test "$(echo a)" = a',), gpu_tests=("false",))
+
+    def verdict(runner, image):
+        no_gpu = NoGpu("this test trains on the CPU")
+        found = run_gate(runner, image, claims, device=lambda _: no_gpu, timeout=600, progress=Progress())
+        assert found.passed, found
+        return replace(found, training=replace(found.training, seconds=0))
+
+    in_cluster = verdict(KubernetesRunner(Kubernetes(gpus=0)), on_node(engine, torch_image))
+    assert in_cluster == verdict(DockerRunner(engine), subject_of(engine, torch_image))

@@ -16,6 +16,8 @@ from torchkiln.matrix.row import Kubernetes
 
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 CONNECT_AND_READ_TIMEOUTS = (5, 30)
+# A node that has lost a log says so in place of it, with status 200.
+LOST_LOG = ("unable to retrieve container logs for ", "failed to try resolving symlinks in path ")
 KUBECONFIG_HINT = "Set KUBECONFIG, or `context` under [kubernetes]. `kubectl config get-contexts` lists the contexts."
 
 
@@ -82,7 +84,10 @@ class Cluster:
     def log(self, pod: str) -> str:
         read = self._core.read_namespaced_pod_log
         log = self._call("read the log of the gate's pod", read, pod, self.namespace, container=CONTAINER)
-        return log.decode(errors="replace")
+        text = log.decode(errors="replace")
+        if text.startswith(LOST_LOG):
+            raise ApiError("read the log of the gate's pod", 502, text.strip())
+        return text
 
     def _json(self, doing: str, method: Callable[..., Any], *args: object, **options: object) -> Manifest:
         try:

@@ -198,7 +198,7 @@ def _set_env(container: Manifest, job: Job, *, has_stand_in_user: bool) -> None:
     defaults = {}
     if has_stand_in_user:  # it has no passwd entry, and tests that pass under Docker expect a name and a home
         home = job.image.env.get("HOME", "/root")
-        defaults = {"USER": "torchkiln", "HOME": "/tmp" if home == "/root" else home}
+        defaults = {"USER": job.image.env.get("USER") or "torchkiln", "HOME": "/tmp" if home == "/root" else home}
     required = dict(job.env)
     if not job.gpus:  # where NVIDIA's runtime is the default, the image's own `all` would take every card unasked
         required["NVIDIA_VISIBLE_DEVICES"] = "void"

@@ -21,15 +21,17 @@ REFUSED_HINT = "Change the pod template to suit the namespace's quota and polici
 DISRUPTED_HINT = "This says nothing about the image: run again. A priorityClassName in the pod template may help."
 MEMORY_HINT = "Raise resources.limits.memory in the pod template."
 
-PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
 CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 PASSING_TROUBLE = re.compile(
     r"timeout|timed out|deadline exceeded|context canceled|\bEOF\b|connection reset|too ?many ?requests|QPS"
-    r"|\b50[0234] [A-Z]|status unknown for quota|cannot be fulfilled on resourcequotas|name is reserved",
+    r"|\b50[0234] [A-Z]|status unknown for quota|cannot be fulfilled on resourcequotas|name is reserved"
+    r"|RegistryUnavailable",
     re.IGNORECASE,
 )
 # As runc and crun word them.
 NO_COMMAND = re.compile(r'executable file .*not found|exec: ".*no such file or directory')
+NODES_OWN_PROGRAM = re.compile(r"nvidia-container|nvidia-ctk|running .*hook|\"(runc|crun)\"")
 NOT_EXECUTABLE = re.compile(r'exec: ".*(permission denied|is a directory)|exec format error')
 
 
@@ -128,7 +130,7 @@ def _ending(ended: Manifest) -> Ended:
 
 def _lacks_command(state: Manifest) -> Ended | None:
     message = state.get("message", "")
-    if "hook" in message and 'exec: "' not in message:  # the node's own program, such as NVIDIA's, not the image's
+    if NODES_OWN_PROGRAM.search(message) and 'container process: exec: "' not in message:
         return None
     if NO_COMMAND.search(message):
         return Ended(127, message)

@@ -1,0 +1,152 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from torchkiln.errors import ConfigError
+from torchkiln.gate.kubernetes_job import job_manifest, read_template
+from torchkiln.gate.kubernetes_runner import KubernetesRunner, Patience
+from torchkiln.gate.runner import Gpus, Job, NoGpu, Subject
+from torchkiln.matrix.row import Claims, Kubernetes
+
+IMAGE = Subject("ghcr.io/acme/staging@sha256:" + "a" * 64, "linux/amd64")
+JOB = Job(IMAGE, ("true",), 60)
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    def manifest(template="", **changes):
+        (tmp_path / "pod.yaml").write_text(template, encoding="utf-8")
+        return job_manifest("name", replace(JOB, **changes), read_template(tmp_path / "pod.yaml"), deadline=9, keep=1)
+
+    return manifest
+
+
+def container_of(manifest):
+    [container] = manifest["spec"]["template"]["spec"]["containers"]
+    return container
+
+
+def env_of(manifest):
+    return {entry["name"]: entry["value"] for entry in container_of(manifest)["env"]}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{metadata: {labels: {queue: gpu}}}",
+        "\ufeffmetadata:\r\n  labels:\r\n    queue: gpu\r\n",
+        "{apiVersion: v1, kind: Pod, metadata: {name: mine, labels: {queue: gpu}}}",
+        "{apiVersion: v1, kind: PodTemplate, metadata: {name: mine}, template: {metadata: {labels: {queue: gpu}}}}",
+    ],
+)
+def test_every_form_of_template_labels_the_job_and_its_pod(manifest, template):
+    job = manifest(template)
+    labels = {"queue": "gpu", "app.kubernetes.io/managed-by": "torchkiln"}
+    assert (job["metadata"]["name"], job["metadata"]["labels"]) == ("name", labels)
+    assert job["spec"]["template"]["metadata"]["labels"] == labels
+
+
+def test_a_template_cannot_change_what_is_tested(manifest):
+    template = "spec: {restartPolicy: Always, containers: [{image: other, command: [a], args: [b], env: [%s]}]}"
+    job = manifest(template % "{name: RANK, value: '5'}", env={"RANK": "0"}, through_entrypoint=True)
+    container = container_of(job)
+    assert (container["image"], container.get("command"), container["args"]) == (IMAGE.reference, None, ["true"])
+    assert (job["spec"]["template"]["spec"]["restartPolicy"], env_of(job)["RANK"]) == ("Never", "0")
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("nodeSelector: {a: b}", "nodeSelector"),
+        ("kind: Deployment", "is a Deployment"),
+        ("- a", "the document"),
+        ("spec: {containers: [{}, {}]}", "spec.containers"),
+        ("spec: {containers: [{env: {TOKEN: hunter2}}]}", "spec.containers.0.env"),
+        ("metadata: {labels: {spot: true}}", "metadata.labels.spot"),
+        ("spec:\n  password: hunter2: x", "line 2"),
+        ("spec: {}\n---\nspec: {}", "another document"),
+        ("spec: \x00", "not YAML"),
+    ],
+)
+def test_a_bad_template_says_where_and_quotes_no_value(manifest, template, said):
+    with pytest.raises(ConfigError, match=r"pod\.yaml") as raised:
+        manifest(template)
+    assert said in raised.value.message
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_missing_template_is_a_configuration_error(tmp_path):
+    with pytest.raises(ConfigError, match="cannot be read"):
+        KubernetesRunner(Kubernetes(pod_template=tmp_path / "none.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("image_user", "template", "expected"),
+    [
+        ("", "", 65532),
+        ("0:0", "", 65532),
+        ("jovyan", "", 65532),
+        ("1000:100", "", None),
+        ("", "spec: {securityContext: {runAsUser: 1234}}", None),
+        ("", "spec: {securityContext: {runAsUser: null}}", None),
+        ("", "spec: {securityContext: {runAsNonRoot: false}}", None),
+    ],
+)
+def test_a_stand_in_user_replaces_only_root_or_a_name(manifest, image_user, template, expected):
+    job = manifest(template, image=replace(IMAGE, user=image_user))
+    assert container_of(job)["securityContext"].get("runAsUser") == expected
+    assert env_of(job).get("HOME") == ("/tmp" if expected else None)
+
+
+def test_a_job_without_gpus_gets_none_by_any_route(manifest):
+    template = """
+    spec:
+      resourceClaims: [{name: gpu, resourceClaimTemplateName: one-gpu}]
+      containers: [{resources: {claims: [{name: gpu}], limits: {nvidia.com/gpu: 4}, requests: {nvidia.com/gpu: 4}}}]
+    """
+    job = manifest(template)
+    assert "gpu" not in str(container_of(job)["resources"])
+    assert "resourceClaims" not in job["spec"]["template"]["spec"]
+    assert env_of(job)["NVIDIA_VISIBLE_DEVICES"] == "void"
+
+    with_claim = manifest(template, gpus=Gpus(1))
+    assert container_of(with_claim)["resources"]["claims"] == [{"name": "gpu"}]
+    assert "nvidia.com" not in str(container_of(with_claim)["resources"])
+    assert "NVIDIA_VISIBLE_DEVICES" not in env_of(with_claim)
+
+
+def test_gpus_come_from_the_settings_with_no_cluster(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    assert KubernetesRunner(Kubernetes(gpus=4)).find_gpus(Claims(), ()) == Gpus(count=4)
+    assert isinstance(KubernetesRunner(Kubernetes(gpus=0)).find_gpus(Claims(), ()), NoGpu)
+
+
+def test_the_wait_can_be_set(monkeypatch):
+    monkeypatch.setenv("TORCHKILN_KUBERNETES_WAIT", "7200")
+    assert Patience.from_environment() == Patience(start=7200, stuck=7200)
+    monkeypatch.setenv("TORCHKILN_KUBERNETES_WAIT", "2h")
+    with pytest.raises(ConfigError, match="number of seconds"):
+        Patience.from_environment()
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_a_missing_extra_says_how_to_get_it():
+    result = python("import sys; sys.modules['kubernetes'] = None; import torchkiln.gate.kubernetes_runner")
+    assert 'MachineError: runner = "kubernetes" needs the Kubernetes client' in result.stderr
+    assert "pip install 'kubernetes" in result.stderr
+
+
+def test_nothing_else_imports_kubernetes():
+    result = python("""
+import importlib, pkgutil, sys, torchkiln
+for module in pkgutil.walk_packages(torchkiln.__path__, "torchkiln."):
+    if not any(part in module.name for part in ("kubernetes", "__main__", ".probe.", ".inside.")):
+        importlib.import_module(module.name)
+print([name for name in sys.modules if "kubernetes" in name], "torchkiln.gate.gate" in sys.modules)
+""")
+    assert result.stdout == "[] True\n", result.stderr
