@@ -1,6 +1,31 @@
+import os
+from pathlib import Path
+
 import pytest
 
+from support.project import unique
+from support.registries import registry
+from support.sandbox import sandbox
 from torchkiln.engine import connect
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    """The user's own repositories, state and CI files stay out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("REPOSITORY", "STAGING", "GPU", "TORCH_INDEX", "REGISTRY_PORT"):
+            patch.delenv(f"TORCHKILN_{name}", raising=False)
+        for name in [name for name in os.environ if name.startswith("GITHUB_")]:
+            patch.delenv(name)
+        patch.setenv("TORCHKILN_STATE", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHKILN_STATE", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture(scope="session")
@@ -9,16 +34,26 @@ def engine():
     return connect()
 
 
-@pytest.fixture(autouse=True)
-def private_state(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TORCHKILN_STATE", str(tmp_path_factory.mktemp("state")))
-    for name in ("REPOSITORY", "STAGING", "GPU", "TORCH_INDEX"):
-        monkeypatch.delenv(f"TORCHKILN_{name}", raising=False)
-    for name in ("GITHUB_ACTIONS", "GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY"):
-        monkeypatch.delenv(name, raising=False)
+@pytest.fixture(scope="session")
+def registry_address(engine):
+    with registry(engine) as address:
+        yield address
+
+
+@pytest.fixture
+def repository(registry_address):
+    """An empty repository in a real registry."""
+    return f"{registry_address}/{unique()}"
+
+
+@pytest.fixture(scope="session")
+def second_engine():
+    """The variables for another machine's engine, which has the containerd store."""
+    with sandbox(5210, store="containerd") as variables:
+        yield variables
 
 
 @pytest.fixture(scope="session")
 def torch_image(engine):
     """The local name of the one real image that the tests share: torch 2.0.0, CUDA 11.7, with torchvision."""
-    return "fault:healthy"
+    return "real:2.0.0"

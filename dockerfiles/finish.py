@@ -1,0 +1,50 @@
+"""Runs in a build, once every wheel is in place: adds what wheels cannot hold."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+PREFIX = Path(sys.prefix)
+SITE = Path(sysconfig.get_path("purelib"))
+
+
+def link(path: Path, target: Path) -> None:
+    if not os.path.lexists(path):
+        path.symlink_to(target)
+
+
+def link_cuda_libraries() -> None:
+    folder = PREFIX / "lib" / "cuda"
+    folder.mkdir()
+    for library in sorted(SITE.glob("nvidia/*/lib/lib*.so.*")):
+        link(folder / library.name, library)
+    # cuDNN 8 opens NVRTC by a name that no wheel has.
+    for library in sorted([*folder.glob("libnvrtc.so.*"), *SITE.glob("torch/lib/libnvrtc*.so.*")]):
+        if "builtins" not in library.name:
+            link(folder / "libnvrtc.so", library.resolve())
+
+
+def complete_toolkit() -> None:
+    """Gives the toolkit's wheels the names that linkers and build systems look for."""
+    for nvcc in SITE.glob("nvidia/cu*/bin/nvcc"):
+        home = nvcc.parents[1]
+        link(PREFIX / "cuda", home)
+        link(home / "lib64", Path("lib"))
+        for library in sorted(home.glob("lib/lib*.so.*")):
+            link(library.with_name(library.name.partition(".so.")[0] + ".so"), Path(library.name))
+
+
+def open_caches() -> None:
+    """A user id with no name has / for its home, and torch, Triton and the driver keep caches there."""
+    for name in (".cache", ".config", ".nv", ".triton"):
+        Path("/", name).mkdir(exist_ok=True)
+        Path("/", name).chmod(0o1777)
+
+
+if __name__ == "__main__":
+    shutil.copyfile("/run/pins.txt", PREFIX / "constraints.txt")
+    link_cuda_libraries()
+    complete_toolkit()
+    open_caches()

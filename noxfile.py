@@ -1,0 +1,55 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = [
+#   "docker[ssh]>=7.2", "filelock>=3.16", "invoke>=2.2", "nox>=2025.2.9", "packaging>=24",
+#   "pydantic>=2.9", "requests>=2.32", "rich>=13.9", "tomli>=2.0", "uv>=0.9",
+# ]
+# ///
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "src"))
+
+import torchkiln
+
+torchkiln.add_sessions("versions.toml")
+
+DEVELOPMENT = ("-e", ".[dev,kubernetes]")
+
+
+@nox.session(reuse_venv=True)
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install("ruff>=0.11")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(reuse_venv=True)
+def typecheck(session: nox.Session) -> None:
+    """Run strict mypy on the source."""
+    session.install(*DEVELOPMENT)
+    session.run("mypy")
+
+
+@nox.session(reuse_venv=True, default=False)
+def tests(session: nox.Session) -> None:
+    """Run the unit tests, and the integration tests on a real engine."""
+    session.install(*DEVELOPMENT)
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(reuse_venv=True, default=False)
+def full(session: nox.Session) -> None:
+    """Build and gate the other real rows, pruning as it goes."""
+    session.install(*DEVELOPMENT)
+    session.run("pytest", *(session.posargs or ["tests/full"]))
+
+
+@nox.session(reuse_venv=True, default=False)
+def bench(session: nox.Session) -> None:
+    """Measure torchkiln beside one `RUN pip install` and `docker push`, on an engine of its own."""
+    session.install(*DEVELOPMENT)
+    session.run("python", "tests/bench/run.py", *session.posargs)

@@ -1,0 +1,3 @@
+from torchkiln.cli.program import main
+
+main()

@@ -1,0 +1,88 @@
+"""`check`: the gate, for an image from anywhere."""
+
+from dataclasses import asdict
+
+from torchkiln.cli.documents import error_document
+from torchkiln.cli.steps import ShownProgress
+from torchkiln.cli.terminal import Terminal
+from torchkiln.cli.text import markdown, markdown_error
+from torchkiln.engine import connect
+from torchkiln.errors import ConfigError, ImageError
+from torchkiln.gate.devices import choose
+from torchkiln.gate.docker_runner import DockerRunner, remove_leftovers, subject_of
+from torchkiln.gate.gate import Verdict, run_gate
+from torchkiln.gate.runner import Gpus, NoGpu
+from torchkiln.image.store import Store
+from torchkiln.matrix import compat, references
+from torchkiln.matrix.row import Claims
+from torchkiln.publish.receipts import NOT_ON_GPU
+from torchkiln.publish.transfer import pull
+
+
+def check_image(
+    terminal: Terminal,
+    image: str,
+    claims: Claims,
+    gpu: tuple[str, ...],
+    timeout: int,
+    allow_cpu: bool,
+    require_gpu: bool,
+    strict: bool,
+) -> int:
+    if not image:
+        raise ConfigError("`check` needs an image.", "As in: torchkiln check --image ghcr.io/acme/pytorch:latest")
+    references.image(image)
+    engine, progress = connect(), ShownProgress(terminal)
+    remove_leftovers(engine)
+    terminal.say((image, "bold"))
+    if Store(engine).labels(image) is None:
+        with progress.step("pull") as step:
+            pull(engine, image, step)
+    subject = subject_of(engine, image)
+    runner = DockerRunner(engine, subject.reference)
+
+    def device(found: Claims) -> Gpus | NoGpu:
+        cards = runner.find_gpus(found, gpu)
+        return choose(cards, require_gpu=require_gpu, allow_cpu=allow_cpu, publishing_to_repository=False)
+
+    verdict = run_gate(runner, subject, claims, device=device, timeout=timeout, progress=progress, strict=strict)
+    terminal.findings(verdict.findings, image)
+    for name, value in _facts(verdict).items():
+        if value:
+            terminal.say((f"{name:<8}", "dim"), value, indent=2, wrap=True)
+    waivable = [finding.check for finding in verdict.findings if f'"{finding.check}"' in verdict.hint]
+    flags = " ".join(f"--waive {name}" for name in dict.fromkeys(waivable))
+    hint = f"{verdict.hint}\nOr pass {flags} here." if flags else verdict.hint
+    error = None if verdict.passed else ImageError(verdict.failure, hint, output=verdict.output)
+    lacked_gpu = verdict.training and not verdict.on_gpu and verdict.contents.cuda != "cpu"
+    outcome = f"Passed, but {NOT_ON_GPU}." if lacked_gpu else "Passed."
+    terminal.say("")
+    if error:
+        terminal.error(error, title=image)
+    else:
+        terminal.say((outcome, "green"))
+    terminal.summarise(f"### {markdown(image)}\n\n{markdown_error(error) if error else outcome}")
+    terminal.document(
+        {
+            "image": image,
+            "id": subject.reference,
+            "ok": verdict.passed,
+            "contents": asdict(verdict.contents) | {"gpus": compat.gpus_for(verdict.contents.archs)},
+            "findings": [asdict(finding) for finding in verdict.findings],
+            "training": asdict(verdict.training) if verdict.training else None,
+            "not_run": verdict.not_run,
+            "error": error_document(error),
+        }
+    )
+    return error.exit_code if error else 0
+
+
+def _facts(verdict: Verdict) -> dict[str, str | None]:
+    contents = verdict.contents
+    return {
+        "Python": contents.python,
+        "glibc": contents.glibc,
+        "Kernels": " ".join(contents.archs),
+        "GPUs": ", ".join(compat.gpus_for(contents.archs)),
+        "Driver": contents.oldest_driver and f"{contents.oldest_driver} or later",
+    }

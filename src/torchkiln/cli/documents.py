@@ -1,0 +1,75 @@
+"""What --json prints. Fields may be added, and never renamed or removed."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.errors import KilnError
+from torchkiln.matrix import session_of
+from torchkiln.matrix.row import Row
+
+if TYPE_CHECKING:
+    from torchkiln.publish.receipts import Pass
+    from torchkiln.results import Result
+    from torchkiln.status import Status
+
+Document = dict[str, Any]
+
+
+def error_document(error: KilnError | None) -> Document | None:
+    if error is None:
+        return None
+    return {"message": error.message, "hint": error.hint, "output": error.output, "exit_code": error.exit_code}
+
+
+def row_document(row: Row) -> Document:
+    return {
+        "id": row.id,
+        "cuda": row.cuda,
+        "torch": row.torch,
+        "python": row.python,
+        "flavor": row.flavor,
+        "base": row.base,
+        "tags": list(row.tags),
+        "session": "{}({})".format(*session_of(row)),
+        "dockerfile": str(row.dockerfile.path) if row.dockerfile else None,
+        "packages": list(row.packages),
+        "vars": dict(row.vars),
+        "needs_gpu": row.claims.needs_gpu,
+        "gpu_runner": list(row.gpu_runner),
+        "staging": row.staging,
+    }
+
+
+def result_document(result: "Result") -> Document:
+    return {
+        "id": result.row.id,
+        "ok": result.error is None,
+        "action": result.action,
+        "reason": result.reason,
+        "tags": list(result.row.tags),
+        "image": result.image,
+        "digest": result.digest,
+        "moved": result.moved,
+        "tested": _pass_document(result.passed),
+        "findings": [asdict(finding) for finding in result.findings],
+        "error": error_document(result.error),
+        "seconds": round(result.seconds, 1),
+    }
+
+
+def status_document(status: "Status") -> Document:
+    return {
+        "id": status.row.id,
+        "state": status.state,
+        "reason": status.reason,
+        "tags": list(status.row.tags),
+        "digest": status.digest,
+        "size": status.size,
+        "tested": _pass_document(status.passed),
+        "awaits_gpu": status.awaits_gpu,
+        "error": error_document(status.error),
+    }
+
+
+def _pass_document(entry: "Pass | None") -> Document | None:
+    return entry.model_dump(mode="json") | {"summary": entry.summary} if entry else None

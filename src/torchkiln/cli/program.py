@@ -1,0 +1,45 @@
+"""The `torchkiln` command: invoke's tasks as a program of their own."""
+
+import difflib
+import sys
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from invoke import Program
+from invoke.exceptions import Exit, ParseError
+
+from torchkiln.cli.guard import guarded
+from torchkiln.cli.tasks import collection
+from torchkiln.cli.terminal import Terminal
+from torchkiln.errors import ConfigError
+
+
+class _Program(Program):
+    def print_help(self) -> None:
+        print("Usage: torchkiln TASK [--flags]\n       torchkiln TASK --help\n")
+        self.list_tasks()
+
+    def parse_tasks(self) -> None:
+        try:
+            super().parse_tasks()
+        except ParseError:  # invoke would exit with 1, which here means that an image failed
+            raise Exit(code=guarded(partial(self._refuse, error), json="--json" in sys.argv)) from None
+
+    def _refuse(self, error: ParseError, _: Terminal) -> int:
+        context: Any = error.context
+        task = getattr(context, "name", None)
+        known = list(context.flags) if task else list(self.collection.task_names)
+        typed = str(error).split("'")[1] if str(error).startswith("No idea what") else ""
+        near = difflib.get_close_matches(typed.partition("=")[0], known, n=1)
+        message = f"There is no {'flag' if typed.startswith('-') else 'task'} {typed!r}." if typed else f"{error}."
+        see = f"See `torchkiln {task} --help`." if task else "See `torchkiln --help`."
+        raise ConfigError(message, f"Did you mean {near[0]}? {see}" if near else see)
+
+
+def main() -> None:
+    try:
+        installed = version("torchkiln")
+    except PackageNotFoundError:
+        installed = "unknown"
+    _Program(namespace=collection(), name="torchkiln", binary="torchkiln", version=installed).run()

@@ -1,0 +1,92 @@
+"""`build`, `stage` and `push-all`: runs the pipeline, and shows how it went."""
+
+import shlex
+from collections.abc import Sequence
+
+from torchkiln import pipeline
+from torchkiln.cli.documents import result_document
+from torchkiln.cli.steps import ShownProgress
+from torchkiln.cli.terminal import Terminal
+from torchkiln.cli.text import markdown, markdown_error, markdown_table
+from torchkiln.matrix.row import Row
+from torchkiln.progress import Progress
+from torchkiln.results import Options, Result, exit_code
+
+DONE = {"inspect": "inspected", "test": "passed", "stage": "staged", "publish": "published"}
+HEADER = ("Row", "Result", "Tested on")
+
+
+def run_rows(terminal: Terminal, rows: Sequence[Row], options: Options, later: Sequence[Row] = ()) -> int:
+    results = pipeline.run(rows, options, _Reporter(terminal, options), later=later)
+    if len(results) > 1:
+        terminal.table(HEADER, [_cells(result, options) for result in results])
+        terminal.say("")
+    if made := next((result for result in reversed(results) if result.image and not result.error), None):
+        _say_how_to_run(terminal, made)
+    terminal.summarise(_summary(results, options))
+    terminal.document({"rows": [result_document(result) for result in results]})
+    return exit_code(result.error for result in results)
+
+
+class _Reporter(pipeline.Reporter):
+    def __init__(self, terminal: Terminal, options: Options) -> None:
+        self.terminal = terminal
+        self.options = options
+
+    def begin(self, row: Row, *, side_by_side: bool) -> Progress:
+        if not side_by_side:
+            self.terminal.say((row.id, "bold"))
+        return ShownProgress(self.terminal, row.id if side_by_side else "")
+
+    def end(self, result: Result, progress: Progress) -> None:
+        assert isinstance(progress, ShownProgress)
+        terminal, prefix = self.terminal, progress.prefix
+        for tag, replaced in result.moved.items():
+            if replaced:
+                terminal.say((f"{prefix}{tag} was {replaced}", "dim"))
+        if (result.findings or result.error) and not prefix.isspace():
+            terminal.say((result.row.id, "bold"))
+        terminal.findings(result.findings, result.row.id)
+        if result.error:
+            terminal.error(result.error, title=result.row.id, indent=2)
+        elif self.options.dry_run or result.action == "nothing":
+            tested = f" ({result.passed.summary})" if result.passed else ""
+            terminal.say(prefix, ("✓ ", "green"), _outcome(result, self.options) + tested)
+        elif result.passed and result.passed.not_run:
+            progress.note(f"Not run: {'; '.join(result.passed.not_run)}")
+        terminal.say("")
+
+
+def _outcome(result: Result, options: Options) -> str:
+    if result.error:
+        return "failed" if result.error.exit_code == 1 else f"stopped (exit code {result.error.exit_code})"
+    if result.action == "nothing":
+        return "up to date"
+    if options.dry_run:
+        return f"would {result.action}, as {result.reason}"
+    return "retagged" if result.action == "retag" else DONE[options.goal]
+
+
+def _cells(result: Result, options: Options) -> tuple[str, ...]:
+    return result.row.id, _outcome(result, options), result.passed.summary if result.passed else ""
+
+
+def _say_how_to_run(terminal: Terminal, result: Result) -> None:
+    row = result.row
+    lacked_gpu = result.passed is not None and not result.passed.is_complete
+    gpus = ["--gpus", "all"] if row.claims.needs_gpu and not lacked_gpu else []
+    command = ["docker", "run", "--rm", "-it", *gpus, str(result.image), "python" if row.torch else "bash"]
+    terminal.say("To run it (add `--gpus all` where there is a GPU):" if lacked_gpu else "To run it:")
+    terminal.say((shlex.join(command), "bold"), indent=2)
+
+
+def _summary(results: Sequence[Result], options: Options) -> str:
+    rows = [(*_cells(result, options), result.reason, result.digest or "") for result in results]
+    text = markdown_table((*HEADER, "Why", "Digest"), rows)
+    for result in results:
+        lines = [f"{tag} was {replaced}" for tag, replaced in result.moved.items() if replaced]
+        lines += [f"{'waived' if f.waived else f.level} {f.check}: {f.seen}" for f in result.findings]
+        if lines or result.error:
+            text += f"\n#### {markdown(result.row.id)}\n\n" + "".join(f"- {markdown(line)}\n" for line in lines)
+            text += f"\n{markdown_error(result.error)}" if result.error else ""
+    return text

@@ -1,0 +1,125 @@
+"""All that torchkiln prints goes through here."""
+
+import json as jsonlib
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from torchkiln.cli.text import printable, tail, workflow_command
+from torchkiln.errors import KilnError
+from torchkiln.gate.findings import Finding
+
+ASCII = str.maketrans({"✓": "+", "✗": "x", "│": "|", "…": "...", "→": "->"})
+
+
+class Terminal:
+    def __init__(self, *, json: bool = False, verbose: bool = False) -> None:
+        self.json = json
+        self.verbose = verbose
+        self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+        self.errors = _console(stderr=True)
+        self.console = self.errors if json else _console(stderr=False)
+        self.is_live = self.console.file.isatty() and not self.console.is_dumb_terminal
+        self._folded = False
+
+    def say(self, *parts: str | tuple[str, str], indent: int = 0, wrap: bool = False, to_errors: bool = False) -> None:
+        """Each part is a text, or a text and its style. `wrap` is for prose: a command must stay on one line."""
+        console = self.errors if to_errors else self.console
+        styled = [(part, "") if isinstance(part, str) else part for part in parts]
+        text = Text.assemble(*((self._encodable(printable(words)), style) for words, style in styled))
+        for line in text.split("\n", allow_blank=True):
+            pieces = line.wrap(console, max(console.width - indent, 20)) if wrap and self.is_live else [line]
+            for piece in pieces:
+                piece.rstrip()
+                console.print(Text(" " * indent) + piece if piece else "")
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Columns where they fit, else a block for each row. Nothing is cut short: people copy these names."""
+        lines = [[" ".join(cell.split()) for cell in row] for row in (header, *rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        if self.is_live and sum(widths) + 2 * (len(widths) - 1) > self.console.width:
+            for first, *cells in lines[1:]:
+                self.say((first, "bold"))
+                for name, cell in zip(header[1:], cells, strict=True):
+                    if cell:
+                        self.say((name.ljust(max(map(len, header[1:])) + 2), "dim"), cell, indent=2)
+            return
+        for number, line in enumerate(lines):
+            self.say(("  ".join(map(str.ljust, line, widths)), "" if number else "dim"))
+
+    def error(self, error: KilnError, *, title: str = "torchkiln", indent: int = 0) -> None:
+        if error.output:
+            self.say((textwrap.indent(tail(error.output), "│ ", bool), "dim"), indent=indent, to_errors=True)
+        self.say((error.message, "red"), indent=indent, wrap=True, to_errors=True)
+        if error.hint:
+            self.say(error.hint, indent=indent + 2, wrap=True, to_errors=True)
+        self.annotate("error", str(error), title)
+
+    def findings(self, findings: Iterable[Finding], title: str) -> None:
+        for finding in findings:
+            level = "waived" if finding.waived else finding.level
+            style = {"error": "red", "warning": "yellow", "waived": "dim"}[level]
+            self.say((f"{level} ", style), (finding.check, "bold"), indent=2)
+            self.say(finding.seen, indent=4, wrap=True)
+            if not finding.waived:
+                self.say(("Fix: ", "dim"), finding.fix, indent=4, wrap=True)
+                self.annotate(level, f"{finding.seen}\n{finding.fix}", f"{title}: {finding.check}")
+
+    def document(self, document: object) -> None:
+        if self.json:
+            print(jsonlib.dumps(document, indent=2, default=str).replace("##[", "##\\u005b"), flush=True)
+
+    def raw(self, text: str) -> None:
+        """A file's worth of text, for standard output."""
+        if not self.json:
+            sys.stdout.write(self._encodable(printable(text)))
+
+    # GitHub Actions
+
+    def annotate(self, level: str, text: str, title: str) -> None:
+        self._command(workflow_command(level, text, title=title))
+
+    def open_fold(self, title: str) -> None:
+        self.close_fold()
+        self._command(workflow_command("group", title))
+        self._folded = True
+
+    def close_fold(self) -> None:
+        if self._folded:
+            self._command(workflow_command("endgroup"))
+        self._folded = False
+
+    def summarise(self, markdown: str) -> None:
+        _append("GITHUB_STEP_SUMMARY", markdown)
+
+    def set_output(self, name: str, value: object) -> None:
+        _append("GITHUB_OUTPUT", f"{name}={jsonlib.dumps(value)}")
+
+    def _command(self, line: str) -> None:
+        if self.on_github:
+            print(line, file=self.console.file, flush=True)
+
+    def _encodable(self, text: str) -> str:
+        encoding = self.console.encoding
+        return (
+            text if encoding.startswith("utf") else text.translate(ASCII).encode(encoding, "replace").decode(encoding)
+        )
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means that an image failed
+
+
+def _console(*, stderr: bool) -> Console:
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _append(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(f"{text}\n")

@@ -1,0 +1,53 @@
+"""Keeps text from an image or a config as text: in a terminal, in a CI log and in Markdown."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from torchkiln.errors import KilnError
+
+CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Without escape sequences, and with nothing that a CI runner would take for a command."""
+    text = CONTROL.sub("", text.encode("utf-8", "replace").decode())
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).replace("##[", "## [").replace("##vso[", "## vso[")
+
+
+def workflow_command(name: str, text: str = "", **properties: str) -> str:
+    """A line for GitHub Actions, such as `::error title=...::text`."""
+
+    def escaped(value: str, special: str) -> str:
+        return re.sub(f"[%\n{special}]", lambda match: f"%{ord(match[0]):02X}", printable(value))
+
+    listed = ",".join(f"{key}={escaped(value, ':,')}" for key, value in properties.items())
+    return f"::{name}{' ' if listed else ''}{listed}::{escaped(text, '')}"
+
+
+def markdown(text: str) -> str:
+    """For one line or one cell."""
+    flat = " ".join(printable(text).split())
+    return re.sub(r"[\\`*\[\]<>|&~$!#@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=//)", r"\\\g<0>", flat)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([markdown(cell) for cell in row] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def markdown_error(error: KilnError) -> str:
+    text = printable("\n".join(filter(None, [str(error), tail(error.output)])))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}\n"
+
+
+def tail(output: str, lines: int = 25) -> str:
+    return "\n".join(line[:500] for line in output.rstrip().splitlines()[-lines:])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 600 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,186 @@
+"""Everything that a row's build is made of, from the checkout alone, and the hash of it: the recipe."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from packaging.utils import canonicalize_name
+
+from torchkiln.errors import ConfigError
+from torchkiln.files import shipped
+from torchkiln.image.context import context_digest, ignore_patterns
+from torchkiln.image.lock import Lock, Pin, has_toolkit_wheels
+from torchkiln.image.resolve import TORCH_FAMILY, limits_of
+from torchkiln.matrix import compat
+from torchkiln.matrix.dockerfile import directives, instructions
+from torchkiln.matrix.row import OwnDockerfile, Row
+
+LARGE_WHEEL = 20_000_000
+# The torch family changes from row to row, and its layers come last. Engines share only an equal start.
+LAST = ("triton", *TORCH_FAMILY)
+LARGE_LINE = "FROM torchkiln-system AS torchkiln-large\n"
+WHEEL_STAGE = """\
+FROM torchkiln-python AS torchkiln-wheel-{name}
+RUN --mount=from=torchkiln-files,source=tools,target=/run/torchkiln \\
+    --mount=from=torchkiln-files,source=pins/large/{name}.txt,target=/run/pins.txt \\
+    --mount=type=secret,id=torchkiln-index --mount=type=secret,id=torchkiln-ca \\
+    {command}
+
+"""
+# Gives a `pip install` in the user's steps the host's index and CA, for that step only.
+HOST_SETTINGS = (
+    "--mount=type=secret,id=torchkiln-pip,target=/etc/xdg/pip/pip.conf,mode=0444 "
+    "--mount=type=secret,id=torchkiln-ca,mode=0444"
+)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    row: Row
+    dockerfile: str
+    files: Mapping[str, str]  # the context `torchkiln-files`, less uv
+    arguments: Mapping[str, str]
+    ignore: tuple[str, ...]  # .dockerignore for the user's context
+    pins: tuple[Pin, ...]
+    parts: Mapping[str, str]  # a hash of each input, to say which one changed
+
+    @property
+    def recipe(self) -> str:
+        return _digest(self.parts)
+
+
+def blueprint_of(row: Row, lock: Lock | None) -> Blueprint:
+    own = row.dockerfile
+    pins = lock.pins if lock else ()
+    own_text = _read(own) if own else ""
+    tools, arguments, dockerfile = {}, {}, own_text
+    if row.base:
+        folder = shipped("dockerfiles")
+        tools = {
+            f"tools/{name}": (folder / name).read_text("utf-8") for name in ("system.sh", "install.py", "finish.py")
+        }
+        arguments = _arguments(row)
+        dockerfile = (folder / "image.Dockerfile").read_text("utf-8").replace(LARGE_LINE, _wheel_stages(pins))
+        dockerfile += "".join(f"ENV {name}={_quoted(value)}\n" for name, value in row.env.items())
+        if own:
+            dockerfile = _joined(dockerfile, own_text, own)
+    arguments |= own.build_args if own else {}
+    pin_files = _pin_files(row, pins) if lock else {}
+    ignore = ignore_patterns(row, own, own_text) if own else ()
+    # Comments are left out, so that rewording one rebuilds nothing.
+    steps = [line for line in dockerfile.splitlines() if own or (line and not line.startswith("#"))]
+    parts = {
+        "lock": _digest(pin_files),
+        "Dockerfile": _digest([steps, tools]),
+        "settings": _digest(arguments),
+        "context": context_digest(own.context, ignore) if own else "",
+    }
+    return Blueprint(row, dockerfile, tools | pin_files, arguments, ignore, pins, parts)
+
+
+def large_pins(pins: tuple[Pin, ...]) -> list[Pin]:
+    """The wheels that get a layer each, in the order of those layers."""
+    large = [pin for pin in pins if _is_large(pin)]
+    return sorted(large, key=lambda pin: (pin.name in LAST and LAST.index(pin.name) + 1, "nvidia" not in pin.name))
+
+
+def stage_label(pin: Pin) -> str:
+    """What names this wheel in its build step, and so in that step's cache record."""
+    return f"{pin.name}=={pin.hashes[0][:12] if '://' in pin.version else pin.version}"
+
+
+def _is_large(pin: Pin) -> bool:
+    return pin.size >= LARGE_WHEEL or pin.name in LAST or (not pin.size and pin.name.startswith("nvidia-"))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _read(own: OwnDockerfile) -> str:
+    return own.path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _quoted(text: str) -> str:
+    return '"' + re.sub(r'([\\"$])', r"\\\1", text) + '"'
+
+
+def _wheel_stages(pins: tuple[Pin, ...]) -> str:
+    large = large_pins(pins)
+    if not large:
+        return LARGE_LINE
+    stages, layers, bytecode = "", "", "FROM scratch AS torchkiln-bytecode\n"
+    for pin in large:
+        command = ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "large", stage_label(pin)]
+        stages += WHEEL_STAGE.format(name=pin.name, command=json.dumps(command + [pin.variant] * bool(pin.variant)))
+        for part in ("largest", "files") if pin.name == "torch" else ("files",):
+            layers += f"COPY --link --from=torchkiln-wheel-{pin.name} /out/{part}/ /\n"
+        bytecode += f"COPY --from=torchkiln-wheel-{pin.name} /out/bytecode/ /\n"
+    return f"{stages}{bytecode}\n{LARGE_LINE}{layers}COPY --link --from=torchkiln-bytecode / /\n"
+
+
+def _pin_files(row: Row, pins: tuple[Pin, ...]) -> dict[str, str]:
+    family = [
+        pin.requirement for pin in pins if canonicalize_name(pin.name) in TORCH_FAMILY and "://" not in pin.version
+    ]
+    # Only NumPy's limit: pip applies constraints to build environments too, which may need a new setuptools.
+    limits = [limit for limit in limits_of(str(row.torch)) if limit.startswith("numpy")]
+    return {
+        **{f"pins/large/{pin.name}.txt": pin.with_hashes for pin in pins if _is_large(pin)},
+        "pins/small.txt": "".join(pin.with_hashes for pin in pins if not _is_large(pin)),
+        "pins/constraints.txt": "".join(f"{line}\n" for line in [*(family or [f"torch=={row.torch}"]), *limits]),
+    }
+
+
+def _arguments(row: Row) -> dict[str, str]:
+    kind = "cpu" if row.cuda == "cpu" and row.flavor != "manylinux" else row.flavor
+    arguments = {
+        "BASE": row.base,
+        "KIND": kind,
+        "PYTHON": row.python if row.has_lock else None,
+        "APT": " ".join(sorted(row.apt)),
+        "COMPILER": "g++" if row.claims.compiler and row.has_lock else None,
+    }
+    if kind == "devel":
+        arguments["MAX_GCC"] = str(compat.max_gcc(row.cuda) or "")
+        arguments["ARCH_LIST"] = _arch_list(row)
+        arguments["CUDA_HOME"] = "/opt/torchkiln/cuda" if has_toolkit_wheels(row) else None
+    return {f"TORCHKILN_{name}": value for name, value in arguments.items() if value}
+
+
+def _arch_list(row: Row) -> str:
+    """For each target, the wheel's own architecture that runs on it: the row's nvcc is sure to know those."""
+    known = compat.wheel_archs(str(row.torch), row.cuda)
+    nearest = known or compat.wheel_archs(*reversed(compat.current_pair())) or ()
+    archs = [arch for arch in nearest if arch.startswith("sm_")]
+    chosen = {compat.capability(arch) for arch in archs}
+    if targets := [compat.capability(gpu) for gpu in row.claims.target_gpus]:
+        chosen = {
+            max((compat.capability(arch) for arch in archs if known and compat.runs_on([arch], gpu)), default=gpu)
+            for gpu in targets
+        }
+    return ";".join(f"{major}.{minor}" for major, minor in sorted(chosen))
+
+
+def _joined(ours: str, theirs: str, own: OwnDockerfile) -> str:
+    """Puts the user's stages after ours, and their directives and global arguments before both."""
+    if directives(theirs).get("escape") == "`":
+        raise ConfigError(f"{own.path}: `FROM torchkiln` does not work with `# escape=`.", "Use backslashes.")
+    our_stages = sum(step.keyword == "FROM" for step in instructions(ours))
+    lines, steps = theirs.split("\n"), instructions(theirs)
+    for step in steps:
+        first = step.first_line
+        if step.keyword == "RUN":
+            lines[first] = re.sub(r"(?i)^\s*RUN\b", f"RUN {HOST_SETTINGS}", lines[first])
+        if step.keyword in ("RUN", "COPY"):
+            for number in range(first, step.last_line + 1):
+                # A stage that is named by its number has moved down.
+                lines[number] = re.sub(
+                    r"(--from=|--mount=\S*?\bfrom=)(\d+)(?=[,\s])",
+                    lambda match: f"{match[1]}{int(match[2]) + our_stages}",
+                    lines[number],
+                )
+    start = next(step.first_line for step in steps if step.keyword == "FROM")
+    return "\n".join([*lines[:start], ours, *lines[start:]])

@@ -1,0 +1,69 @@
+"""From a blueprint to an image on the engine."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchkiln.engine import engine_errors
+from torchkiln.errors import KilnError, MachineError
+from torchkiln.files import state_dir
+from torchkiln.image.bases import Base
+from torchkiln.image.blueprint import Blueprint, large_pins
+from torchkiln.image.buildx import buildx, local_name, prepare, run_build
+from torchkiln.image.labels import RECIPE
+from torchkiln.image.network import host_network
+from torchkiln.image.store import Store
+from torchkiln.progress import Step, size_text
+
+
+def build_image(store: Store, blueprint: Blueprint, bases: Mapping[str, Base], step: Step, *, expired: bool) -> str:
+    """The id of the new image."""
+    engine, row, name = store.engine, blueprint.row, local_name(blueprint)
+    buildx(engine, "version")
+    network = host_network(row)
+    cache = store.cache_records(row.builder)
+    store.require_room(blueprint, cache, next((base.reference for base in bases.values()), None))
+    replaced, report = store.labels(name), None
+    with _private_folder() as folder:
+        try:
+            command = prepare(blueprint, bases, network, folder, expired=expired)
+            report = run_build(engine, blueprint, command, network, step)
+        finally:
+            with suppress(KilnError):  # must not hide why the build failed
+                store.note_build(blueprint, cache, report)
+    with engine_errors("read the new image"):
+        image = engine.client.api.inspect_image(name)
+    if (image["Config"].get("Labels") or {}).get(RECIPE) != blueprint.recipe:
+        raise MachineError(f"Something else took the name {name} during the build.", "Run again.")
+    if replaced and replaced[0] != image["Id"]:
+        store.remove_unnamed(replaced[0])
+    store.drop_superseded(blueprint)
+    step.summary = f"{size_text(image['Size'])} in {len(image['RootFS']['Layers'])} layers"
+    if wheels := len(large_pins(blueprint.pins)):
+        step.summary += f", {report.cached_wheels} of {wheels} wheels cached"
+    return str(image["Id"])
+
+
+def remove_dead_folders() -> None:
+    """A killed build leaves its folder, with the secrets in it."""
+    for lock in state_dir("builds").glob("*.lock"):
+        with suppress(Timeout), FileLock(lock, timeout=0):
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=state_dir("builds")))
+    try:
+        with FileLock(folder.with_suffix(".lock")):
+            (folder / "build").mkdir()
+            yield folder / "build"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.with_suffix(".lock").unlink(missing_ok=True)

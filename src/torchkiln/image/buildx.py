@@ -1,0 +1,205 @@
+"""Turns a blueprint into a folder and a buildx command, and runs it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln.engine import Engine
+from torchkiln.errors import ConfigError, ImageError, KilnError, MachineError
+from torchkiln.image.bases import Base
+from torchkiln.image.blueprint import Blueprint, large_pins
+from torchkiln.image.labels import labels_for
+from torchkiln.image.network import Network
+from torchkiln.image.uv import INDEX_ADVICE, UNREACHABLE, uv_for_images
+from torchkiln.matrix.row import Row
+from torchkiln.progress import Step
+
+LOCAL_REPOSITORY = "torchkiln.local/image"
+INSTALL_BUILDX = "Install the Docker CLI and its buildx plugin (the package docker-buildx-plugin, or docker-buildx)."
+NETWORK_ADVICE = 'Where containers have no route out, set network = "host".'
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a finished build did."""
+
+    steps: tuple[str, ...]  # as buildx names them
+    cached_wheels: int
+
+
+def local_name(blueprint: Blueprint) -> str:
+    return f"{LOCAL_REPOSITORY}:{blueprint.recipe[:16]}"
+
+
+def prepare(
+    blueprint: Blueprint, bases: Mapping[str, Base], network: Network, folder: Path, *, expired: bool = False
+) -> list[str]:
+    """Fills `folder`, which must be private as it gets the secrets, and gives the command to run in the row's root."""
+    row, own = blueprint.row, blueprint.row.dockerfile
+    _write(folder / "Dockerfile", blueprint.dockerfile)
+    _write(folder / "Dockerfile.dockerignore", "".join(f"{pattern}\n" for pattern in blueprint.ignore))
+    for name, text in blueprint.files.items():
+        _write(folder / "files" / name, text)
+    if row.has_lock:
+        shutil.copyfile(uv_for_images(network), folder / "files" / "tools" / "uv")
+        (folder / "files" / "tools" / "uv").chmod(0o755)
+    (folder / "empty").mkdir()
+
+    arguments = dict(blueprint.arguments)
+    options = [("--file", str(folder / "Dockerfile")), ("--tag", local_name(blueprint)), ("--platform", "linux/amd64")]
+    if row.base:
+        options.append(("--build-context", f"torchkiln-files={folder / 'files'}"))
+        arguments["TORCHKILN_BASE"] = bases[row.base].reference
+        if row.max_age is not None:
+            arguments["TORCHKILN_PERIOD"] = str(int(time.time() // max(row.max_age * 86400, 1)))
+    for name in own.images if own else ():
+        if bases[name].reference != name:
+            options.append(("--build-context", f"{name}=docker-image://{bases[name].reference}"))
+    options += [("--build-arg", f"{name}={value}") for name, value in arguments.items()]
+    # By name only: buildx takes the value from its environment, and keeps these out of the history.
+    options += [("--build-arg", name) for name in network.proxies]
+    labels = labels_for(blueprint, {name: base.digest for name, base in bases.items()})
+    options += [("--label", f"{name}={value}") for name, value in labels.items()]
+    for name, text in _secrets(network).items():
+        _write(folder / "secrets" / name, text, mode=0o600)
+        options.append(("--secret", f"id={name},src={folder / 'secrets' / name}"))
+    options += [("--secret", secret) for secret in (own.secrets if own else ())]
+    options += [(flag, value) for flag, value in (("--network", row.network), ("--builder", row.builder)) if value]
+
+    command = ["docker", "buildx", "build", "--load", "--provenance=false", "--sbom=false"]
+    if expired and not row.base:
+        command.append("--no-cache")
+    return [*command, *(f"{flag}={value}" for flag, value in options), str(own.context if own else folder / "empty")]
+
+
+def run_build(engine: Engine, blueprint: Blueprint, command: list[str], network: Network, step: Step) -> Report:
+    sizes = {f"torchkiln-wheel-{pin.name}": pin.size for pin in large_pins(blueprint.pins)}
+    secrets = _secret_values(blueprint.row)
+    names: dict[str, str] = {}
+    finished: dict[str, bool] = {}  # wheel stages, and whether the cache had them
+    logs: dict[str, deque[str]] = {}
+    failed = ""
+    with _start(engine, [*command, "--progress=plain"], blueprint.row.root) as process:
+        try:
+            for raw in process.stdout or ():
+                line = network.redact(raw.rstrip())
+                for secret in secrets:
+                    line = line.replace(secret, "***")
+                step.log(line)
+                match = re.fullmatch(r"(#\d+) (.*)", line)
+                number, text = (match[1], match[2]) if match else ("", line)
+                names.setdefault(number, text)
+                logs.setdefault(number, deque(maxlen=30)).append(re.sub(r"^\d+\.\d+( |$)", "", text))
+                stage = names[number].lstrip("[").split(" ")[0]
+                if stage in sizes and text.startswith(("DONE", "CACHED")):
+                    finished[stage] = text == "CACHED"
+                    step.advance(sum(sizes[stage] for stage in finished), sum(sizes.values()))
+                if text.startswith("ERROR") and "context canceled" not in text and "exit code: 137" not in text:
+                    failed = failed or number
+        except BaseException:
+            process.terminate()
+            raise
+    if process.returncode:
+        raise _failure(blueprint, names[failed] if failed else "", "\n".join(logs.get(failed, ())).strip())
+    return Report(tuple(name for number, name in names.items() if number), sum(finished.values()))
+
+
+def buildx(engine: Engine, *arguments: str) -> str:
+    """The output of a short buildx command."""
+    with _start(engine, ["docker", "buildx", *arguments], None) as process:
+        output = str(process.communicate()[0])
+    if process.returncode:
+        advice = INSTALL_BUILDX if arguments[0] == "version" else "See `docker buildx ls`."
+        raise MachineError(f"`docker buildx {arguments[0]}` failed.", advice, output=output.strip())
+    return output
+
+
+def _start(engine: Engine, command: list[str], folder: Path | None) -> "subprocess.Popen[str]":
+    try:
+        return subprocess.Popen(
+            command,
+            cwd=folder,
+            env=engine.cli_env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise MachineError("There is no `docker` command.", INSTALL_BUILDX) from None
+
+
+def _write(path: Path, text: str, mode: int = 0o644) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.chmod(0o755)  # modes are part of the builder's cache key, so the umask must not decide them
+    path.write_text(text, encoding="utf-8", errors="surrogateescape", newline="\n")
+    path.chmod(mode)
+
+
+def _secrets(network: Network) -> dict[str, str]:
+    secrets = {
+        "torchkiln-index": json.dumps({"env": network.uv_env, "torch_index": network.torch_index}),
+        "torchkiln-pip": network.pip_conf,
+        "torchkiln-apt": network.apt_mirror,
+        "torchkiln-ca": network.ca_bundle,
+    }
+    return {name: text for name, text in secrets.items() if text}
+
+
+def _secret_values(row: Row) -> list[str]:
+    """The lines of the user's secrets, to keep out of the log. ConfigError if one is missing."""
+    lines = []
+    for secret in row.dockerfile.secrets if row.dockerfile else ():
+        fields = dict(field.partition("=")[::2] for field in secret.split(","))
+        source = fields.get("src") or fields.get("source")
+        variable = fields.get("env") or (source if fields.get("type") == "env" else None)
+        path = row.root / (source or fields.get("id", ""))
+        if (name := variable or (None if source else fields.get("id"))) and name in os.environ:
+            lines += os.environ[name].splitlines()
+        elif not variable and path.is_file():
+            lines += path.read_text("utf-8", "replace").splitlines()
+        else:
+            missing = f"the variable {variable} is not set" if variable else f"there is no file {path}"
+            raise ConfigError(f"The secret {fields.get('id')} is missing: {missing}.")
+    return sorted({line.strip() for line in lines if len(line.strip()) >= 4}, key=len, reverse=True)
+
+
+def _failure(blueprint: Blueprint, step: str, output: str) -> KilnError:
+    flat = " ".join(output.split())
+    ours = step.startswith("[torchkiln-")
+    if re.search(r"no space left|not enough free space|disk quota exceeded", flat, re.IGNORECASE):
+        return MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=output)
+    if re.search(r"not a docker command|unknown (command|flag|shorthand)", flat) and not step:
+        return MachineError("This `docker` has no working buildx.", INSTALL_BUILDX)
+    if re.search(r"no builder \S+ found|network\.host is not allowed", flat):
+        return ConfigError("The builder cannot take this build.", "Check `builder` and `network`.", output=output)
+    if re.search(r"Cannot connect to the Docker daemon|error reading from server|code = Unavailable", flat):
+        return MachineError("The builder stopped answering.", "Check the engine, and run again.", output=output)
+    if "exec format error" in flat:
+        return MachineError("This engine cannot run linux/amd64 programs.", "Use an x86-64 builder.", output=output)
+    if refusal := re.search(r"(?m)^torchkiln-error: (.*)", output):
+        return ConfigError(refusal[1])
+    if re.search(r"torchkiln-network|Temporary failure (resolving|in name resolution)|E: Failed to fetch", flat):
+        advice = f"Check the network, the proxy and `apt_mirror`. {NETWORK_ADVICE}"
+        return MachineError("The build could not download what it needs.", advice, output=output)
+    if ours and UNREACHABLE.search(flat):
+        advice = f"{INDEX_ADVICE}\n{NETWORK_ADVICE}"
+        return MachineError("The build reached no package index, or was refused by it.", advice, output=output)
+    if ours and "Unable to locate package" in flat:
+        return ConfigError("The base's distribution lacks a package in `apt`.", output=output)
+    row = blueprint.row
+    advice = f"--verbose shows the whole log, and `torchkiln show --only {row.id}` the Dockerfile and the command."
+    if ours and re.search(r"Hash mismatch|no version of|not found in the package registry|\(404", flat):
+        advice = f"The index no longer has a file of the lock. Try `torchkiln lock --upgrade --only {row.id}`."
+    if "ResolutionImpossible" in flat and "(constraint)" in flat:
+        advice = f"That package wants to replace torch {row.torch} or its partners. Choose a release that accepts them."
+    where = re.sub(r"--mount=\S+\s*", "", step)
+    return ImageError(f"The build failed at {where}" if step else "The build failed.", advice, output=output)

@@ -1,0 +1,23 @@
+"""What git says about a folder."""
+
+import re
+import subprocess
+from pathlib import Path
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """Empty where there is no git, no repository or no answer."""
+    try:
+        done = subprocess.run(["git", "-C", str(folder), *arguments], capture_output=True, text=True, errors="replace")
+    except OSError:
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def source_url(folder: Path) -> str:
+    """The web address of the remote `origin`, without any login."""
+    remote = git(folder, "remote", "get-url", "origin")
+    match = re.fullmatch(
+        r"(?:https?://(?:[^/]*@)?|(?:ssh://)?git@)([\w.-]+)(?::\d+)?[:/]([\w./~-]+?)(?:\.git)?/?", remote
+    )
+    return f"https://{match[1]}/{match[2]}" if match else ""

@@ -1,0 +1,200 @@
+"""The host's index, login, proxy and CA settings, in the form that uv and a build take them.
+
+Local folders and constraints in those settings belong to the host, and are left out.
+"""
+
+import configparser
+import netrc
+import os
+import re
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import requests.utils
+import tomli
+
+from torchkiln.errors import ConfigError
+from torchkiln.matrix.row import Row
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+PROXY_VARIABLES = [case(f"{name}_proxy") for name in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+
+@dataclass(frozen=True, repr=False)
+class Network:
+    index: str | None = None
+    extra_indexes: tuple[str, ...] = ()
+    index_strategy: str = "first-index"
+    insecure_hosts: tuple[str, ...] = ()
+    timeout: str = "120"
+    torch_index: str = TORCH_INDEX
+    apt_mirror: str = ""
+    ca_bundle: str = ""
+    proxies: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def uv_env(self) -> dict[str, str]:
+        env = {
+            "UV_DEFAULT_INDEX": self.index or "",
+            "UV_INDEX": " ".join(self.extra_indexes),
+            "UV_INSECURE_HOST": " ".join(self.insecure_hosts),
+            "UV_HTTP_TIMEOUT": self.timeout,
+        }
+        return {name: value for name, value in env.items() if value}
+
+    @property
+    def pip_conf(self) -> str:
+        """For a `pip install` in the user's own Dockerfile."""
+        settings = {
+            "index-url": self.index,
+            "extra-index-url": " ".join(self.extra_indexes),
+            "trusted-host": " ".join(self.insecure_hosts),
+            "cert": "/run/secrets/torchkiln-ca",
+        }
+        return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in settings.items() if value)
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.index or "", *self.extra_indexes, self.torch_index, self.apt_mirror, *self.proxies.values()]
+
+    def login_for(self, url: str) -> tuple[str, str] | None:
+        wanted = urlsplit(url)
+        for known in map(urlsplit, self.urls):
+            if known.username and (known.scheme, known.hostname, known.port) == (
+                wanted.scheme,
+                wanted.hostname,
+                wanted.port,
+            ):
+                return unquote(known.username), unquote(known.password or "")
+        return None
+
+    def redact(self, text: str) -> str:
+        text = re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
+        for url in map(urlsplit, self.urls):
+            if secret := url.password or url.username:
+                text = text.replace(secret, "***").replace(unquote(secret), "***")
+        return text
+
+
+def host_network(row: Row) -> Network:
+    pip = _pip_settings()
+    index, extras = _uv_indexes(row.root)
+    strategy = "first-index"
+    if not extras:
+        extras = pip.get("extra-index-url", "").split()
+        if any(map(_is_remote, extras)):
+            strategy = "unsafe-best-match"  # what pip does with several indexes
+    index = index or pip.get("index-url", "")
+    timeout = os.environ.get("UV_HTTP_TIMEOUT") or pip.get("timeout") or pip.get("default-timeout") or ""
+    return Network(
+        index=_with_login(index) if _is_remote(index) else None,
+        extra_indexes=tuple(_with_login(url) for url in extras if _is_remote(url)),
+        index_strategy=os.environ.get("UV_INDEX_STRATEGY") or strategy,
+        insecure_hosts=(*os.environ.get("UV_INSECURE_HOST", "").split(), *pip.get("trusted-host", "").split()),
+        timeout=timeout if timeout.isdigit() else Network.timeout,
+        torch_index=_with_login((row.torch_index or TORCH_INDEX).rstrip("/")),
+        apt_mirror=_with_login((row.apt_mirror or "").rstrip("/")),
+        ca_bundle=ca_bundle(pip.get("cert")),
+        proxies={name: os.environ[name] for name in PROXY_VARIABLES if os.environ.get(name)},
+    )
+
+
+def _is_remote(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def _config_folders() -> list[Path]:
+    """From the weakest to the strongest."""
+    system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    user = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return [*map(Path, system), Path.home() / "Library" / "Application Support", Path(user)]
+
+
+def _pip_settings() -> dict[str, str]:
+    files = [Path("/etc/pip.conf"), *(folder / "pip" / "pip.conf" for folder in _config_folders())]
+    files.insert(-1, Path.home() / ".pip" / "pip.conf")
+    if venv := os.environ.get("VIRTUAL_ENV"):
+        files.append(Path(venv, "pip.conf"))
+    if chosen := os.environ.get("PIP_CONFIG_FILE"):
+        files = [] if chosen == os.devnull else [*files, Path(chosen)]
+    parser = configparser.RawConfigParser()
+    for file in files:
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError) as error:  # its text may quote a password
+            raise ConfigError(f"{file} is not a valid pip configuration.", "Try `pip config list`.") from error
+    pairs = [pair for section in ("global", "install") if parser.has_section(section) for pair in parser.items(section)]
+    pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
+    return {key.lower().replace("_", "-"): value.strip() for key, value in pairs}
+
+
+def _uv_tables(root: Path) -> Iterator[dict[str, Any]]:
+    """uv's settings, from the strongest to the weakest."""
+    files = [root / "uv.toml", root / "pyproject.toml"]
+    files += [folder / "uv" / "uv.toml" for folder in [*reversed(_config_folders()), Path("/etc")]]
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        files = [Path(chosen)]
+    for file in files:
+        if file.is_file() and not os.environ.get("UV_NO_CONFIG"):
+            try:
+                table = tomli.loads(file.read_text(encoding="utf-8-sig"))
+            except (tomli.TOMLDecodeError, UnicodeError) as error:
+                raise ConfigError(f"{file} is not valid TOML: {error}") from error
+            table = table.get("tool", {}).get("uv", {}) if file.name == "pyproject.toml" else table
+            yield from (table.get("pip", {}), table)
+
+
+def _uv_indexes(root: Path) -> tuple[str, list[str]]:
+    def named(entry: str) -> str:
+        match = re.fullmatch(r"([\w.-]+)=(.+)", entry)
+        return _with_login(match[2], match[1]) if match else entry
+
+    env = os.environ
+    defaults = [named(env.get("UV_DEFAULT_INDEX", "")), env.get("UV_INDEX_URL", "")]
+    extras = [*map(named, env.get("UV_INDEX", "").split()), *env.get("UV_EXTRA_INDEX_URL", "").split()]
+    for table in _uv_tables(root):
+        for index in table.get("index", []):
+            if not index.get("explicit"):
+                (defaults if index.get("default") else extras).append(
+                    _with_login(index.get("url", ""), index.get("name", ""))
+                )
+        defaults.append(table.get("index-url", ""))
+        extras += table.get("extra-index-url", [])
+    return next(filter(None, defaults), ""), extras
+
+
+def _with_login(url: str, index_name: str = "") -> str:
+    """Adds the login that uv's variables or .netrc hold for this URL. Logins for other hosts stay on the host."""
+    parts = urlsplit(url)
+    if not parts.hostname or parts.username:
+        return url
+    variable = "UV_INDEX_" + re.sub(r"\W", "_", index_name).upper()
+    user, password = os.environ.get(f"{variable}_USERNAME", ""), os.environ.get(f"{variable}_PASSWORD", "")
+    if not (user or password):
+        with suppress(OSError, netrc.NetrcParseError, KeyError):
+            entry = netrc.netrc(os.environ.get("NETRC") or str(Path.home() / ".netrc")).hosts[parts.hostname]
+            user, password = entry[0], entry[2] or ""
+    if not (user or password):
+        return url
+    return parts._replace(netloc=f"{quote(user, safe='')}:{quote(password, safe='')}@{parts.netloc}").geturl()
+
+
+def ca_bundle(*more_files: str | None) -> str:
+    """Every CA that this host trusts."""
+    files = [*more_files, *map(os.environ.get, CA_VARIABLES), ssl.get_default_verify_paths().openssl_cafile]
+    files += [
+        "/etc/ssl/certs/ca-certificates.crt",
+        "/etc/pki/tls/certs/ca-bundle.crt",
+        requests.utils.DEFAULT_CA_BUNDLE_PATH,
+    ]
+    text = "".join(Path(file).read_text("latin-1") for file in dict.fromkeys(files) if file and Path(file).is_file())
+    # Each certificate once: a build secret holds 500 KB at most.
+    found = re.findall(r"-----BEGIN CERTIFICATE-----(.+?)-----END CERTIFICATE-----", text, re.DOTALL)
+    unique = {"".join(body.split()): body for body in found}
+    return "".join(f"-----BEGIN CERTIFICATE-----{body}-----END CERTIFICATE-----\n" for body in unique.values())

@@ -1,0 +1,199 @@
+"""What torchkiln keeps on an engine: its images and their build cache, and the room for more."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from docker.errors import APIError, ContainerError, NotFound
+from filelock import FileLock
+
+from torchkiln.engine import Engine, engine_errors
+from torchkiln.errors import MachineError
+from torchkiln.files import state_dir, write_atomically
+from torchkiln.image.blueprint import Blueprint, large_pins, stage_label
+from torchkiln.image.buildx import LOCAL_REPOSITORY, Report, buildx, local_name
+
+FORMAT = 1
+GB = 1e9
+# Measured on the rows from PyPI: wheels unpack to twice their size, once in the cache and once in the image.
+UNPACKED = 2.0
+SYSTEM_BYTES = 1 * GB
+
+
+@dataclass
+class Note:
+    """What one recipe has left on the engine. The builder's own records name no owner."""
+
+    row: str
+    root: str
+    builder: str | None = None
+    cache: dict[str, str] = field(default_factory=dict)  # record ids, with their descriptions
+    names: list[str] = field(default_factory=list)  # other than the local name, such as a digest that was pulled
+
+
+class Store:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._path = state_dir("engines", engine.id) / "notes.json"
+
+    def labels(self, name: str) -> tuple[str, dict[str, str]] | None:
+        """The id and the labels of an image, if the engine has it."""
+        with engine_errors("read an image"), suppress(NotFound):
+            image = self.engine.client.api.inspect_image(name)
+            return image["Id"], image["Config"].get("Labels") or {}
+        return None
+
+    def cache_records(self, builder: str | None) -> dict[str, str]:
+        listing = buildx(self.engine, "du", "--verbose", *_builder_flag(builder))
+        fields = [dict(re.findall(r"(?m)^(ID|Description):\s*(.*)$", block)) for block in listing.split("\n\n")]
+        return {record["ID"]: record.get("Description", "") for record in fields if "ID" in record}
+
+    def note_build(self, blueprint: Blueprint, before: dict[str, str], report: Report | None) -> None:
+        """Notes the records that are new and come from this build's steps, not from another that ran beside it."""
+        steps = [_words(step.partition("] ")[2]) for step in report.steps] if report else []
+        new = {
+            record: description
+            for record, description in self.cache_records(blueprint.row.builder).items()
+            if record not in before and ("torchkiln" in description or _words(description) in filter(None, steps))
+        }
+        with self._note(blueprint) as note:
+            note.cache |= new
+
+    def note_name(self, blueprint: Blueprint, name: str) -> None:
+        with self._note(blueprint) as note:
+            note.names = sorted({*note.names, name})
+
+    def bytes_needed(self, blueprint: Blueprint, cache: dict[str, str]) -> float:
+        cached = {word for description in cache.values() for word in description.split()}
+        known = {pin.name for pin in large_pins(blueprint.pins) if stage_label(pin) in cached}
+        new = sum(pin.size for pin in blueprint.pins if pin.name not in known)
+        # The containerd store keeps each layer compressed as well.
+        return SYSTEM_BYTES + new * (2 * UNPACKED + self.engine.has_containerd_store)
+
+    def free_bytes(self, image: str | None) -> int | None:
+        """From the host where it sees the engine's disk, else from a container of `image`. None if neither can say."""
+        with suppress(OSError):
+            if self.engine.is_local and "Docker Desktop" not in self.engine.info["OperatingSystem"]:
+                return shutil.disk_usage(self.engine.info["DockerRootDir"]).free
+        if image is None:
+            return None
+        with engine_errors("measure its disk"), suppress(APIError, ValueError, IndexError, ContainerError):
+            listing = self.engine.client.containers.run(
+                image, ["-Pk", "/"], entrypoint="df", remove=True, network_mode="none", platform="linux/amd64"
+            )
+            return int(listing.split()[-3]) * 1024
+        return None
+
+    def require_room(self, blueprint: Blueprint, cache: dict[str, str], base: str | None) -> None:
+        free, needed = self.free_bytes(base), self.bytes_needed(blueprint, cache)
+        if free is not None and free < needed:
+            raise MachineError(
+                f"This build needs about {needed / GB:.1f} GB, and the engine has {free / GB:.1f} GB free.",
+                "`torchkiln clean` frees what torchkiln made. With --prune, each row is freed once it is published.",
+            )
+
+    def drop_superseded(self, blueprint: Blueprint) -> None:
+        """Removes the images of this row's earlier recipes. Their cache may still serve."""
+        for name, note in self.earlier(blueprint).items():
+            self.remove_names([name, *note.names])
+
+    def earlier(self, blueprint: Blueprint) -> dict[str, Note]:
+        owner = (blueprint.row.id, str(blueprint.row.root))
+        notes = _read_notes(self._path).items()
+        return {name: note for name, note in notes if (note.row, note.root) == owner and name != local_name(blueprint)}
+
+    def prune(self, blueprint: Blueprint, later: Iterable[Blueprint]) -> None:
+        """Frees a row's image, and all noted cache that no later row needs."""
+        later = list(later)
+        if any(other.recipe == blueprint.recipe for other in later):
+            return
+        wanted = {stage_label(pin) for other in later for pin in large_pins(other.pins)}
+        wanted |= {"/run/torchkiln/system.sh"} if later else set()
+        with self._notes() as notes:
+            note = notes.get(local_name(blueprint))
+            self.remove_names([local_name(blueprint), *(note.names if note else [])])
+            # Also what earlier prunes kept for this row.
+            for name, note in list(notes.items()):
+                if note.root == str(blueprint.row.root) and self.labels(name) is None:
+                    self._free_cache(note, keep=wanted)
+                    if not note.cache:
+                        del notes[name]
+
+    def clean(self, rows: set[tuple[str, str]] | None) -> tuple[int, int]:
+        """Removes the images and the cache of these (id, root) pairs, or of all. Counts both."""
+        with self._notes() as notes:
+            chosen = {name: note for name, note in notes.items() if rows is None or (note.row, note.root) in rows}
+            names = {*chosen, *(name for note in chosen.values() for name in note.names)}
+            if rows is None:
+                with engine_errors("list its images"):
+                    tags = [tag for image in self.engine.client.api.images() for tag in image["RepoTags"] or []]
+                names |= {tag for tag in tags if tag.startswith(f"{LOCAL_REPOSITORY}:")}
+            images = self.remove_names(sorted(names))
+            records = sum(self._free_cache(note, keep=set()) for note in chosen.values())
+            # A record is freed only after those that build on it, which may be another row's.
+            records += sum(self._free_cache(note, keep=set()) for note in chosen.values())
+            for name, note in chosen.items():
+                if not note.cache:
+                    del notes[name]
+        return images, records
+
+    def remove_names(self, names: Iterable[str]) -> int:
+        """Counts the images that went. One that has another name of the user's, or a container, stays."""
+        deleted = 0
+        for name in names:
+            with engine_errors("remove an image"), suppress(APIError):
+                deleted += any("Deleted" in entry for entry in self.engine.client.api.remove_image(name) or [])
+        return deleted
+
+    def remove_unnamed(self, image_id: str) -> None:
+        with engine_errors("read an image"), suppress(NotFound):
+            if not self.engine.client.api.inspect_image(image_id)["RepoTags"]:
+                self.remove_names([image_id])
+
+    def _free_cache(self, note: Note, keep: set[str]) -> int:
+        doomed = [record for record, description in note.cache.items() if not keep & set(description.split())]
+        if not doomed:  # an empty filter would match every record
+            return 0
+        pattern = "|".join(map(re.escape, doomed))
+        buildx(self.engine, "prune", "--all", "--force", f"--filter=id=^({pattern})$", *_builder_flag(note.builder))
+        left = self.cache_records(note.builder)
+        note.cache = {record: description for record, description in note.cache.items() if record in left}
+        return sum(record not in left for record in doomed)
+
+    @contextmanager
+    def _note(self, blueprint: Blueprint) -> Iterator[Note]:
+        row = blueprint.row
+        with self._notes() as notes:
+            yield notes.setdefault(local_name(blueprint), Note(row.id, str(row.root), row.builder))
+
+    @contextmanager
+    def _notes(self) -> Iterator[dict[str, Note]]:
+        with FileLock(self._path.with_suffix(".lock")):
+            notes = _read_notes(self._path)
+            yield notes
+            document = {"format": FORMAT, "notes": {name: vars(note) for name, note in notes.items()}}
+            write_atomically(self._path, json.dumps(document, indent=1))
+
+
+def _read_notes(path: Path) -> dict[str, Note]:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8"))
+        if document["format"] > FORMAT:
+            raise MachineError(f"{path} is from a newer torchkiln.", "Upgrade torchkiln, or set TORCHKILN_STATE.")
+        return {name: Note(**note) for name, note in document["notes"].items()}
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return {}  # costs only some cache that `clean` will not find
+
+
+def _builder_flag(builder: str | None) -> list[str]:
+    return [f"--builder={builder}"] if builder else []
+
+
+def _words(step: str) -> list[str]:
+    """A step's name in the log and its record's description, in one form."""
+    text = re.sub(r"^(\[[^\]]*\] |mount / from exec (/bin/sh -c )?|RUN )|--(mount|network)=\S+", "", step)
+    return re.findall(r"\w+", text)

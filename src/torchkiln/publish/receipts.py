@@ -1,0 +1,153 @@
+"""A receipt ties one image to the gates that it passed. docs/publishing.md gives the format."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
+
+from torchkiln.errors import ConfigError
+from torchkiln.files import state_dir, write_atomically
+from torchkiln.gate.gate import Verdict
+from torchkiln.gate.inspection import Contents
+from torchkiln.publish.registry import OCI_MANIFEST, Manifest, Repository
+
+FORMAT = 1
+MEDIA_TYPE = "application/vnd.torchkiln.receipt.v1+json"
+NOT_ON_GPU = "not tested on a GPU"
+
+
+class Pass(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    gate: str
+    at: AwareDatetime
+    on_gpu: bool
+    device: str
+    needs_gpu: bool = True
+    accuracy: float | None = None
+    contents: Contents = Contents()
+    warnings: tuple[str, ...] = ()
+    waived: tuple[str, ...] = ()
+    not_run: tuple[str, ...] = ()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.on_gpu or not self.needs_gpu
+
+    @property
+    def summary(self) -> str:
+        return self.device if self.is_complete else f"CPU only, {NOT_ON_GPU}"
+
+
+class Receipt(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    image: str = ""
+    passes: tuple[Pass, ...] = ()
+    failed_at: AwareDatetime | None = None  # cancels every pass before it
+
+    def best(self, gate: str) -> Pass | None:
+        return next((entry for entry in self.passes if entry.gate == gate), None)
+
+    def why_not(self, gate: str) -> str:
+        """Why this receipt was not enough."""
+        if self.best(gate):
+            return "it has trained only on a CPU"
+        if self.passes:
+            return "the gate or the row's claims changed"
+        return "it failed its last gate" if self.failed_at else "it has not passed the gate yet"
+
+    def after(self, verdict: Verdict, gate: str, needs_gpu: bool) -> "Receipt":
+        # Later than all that this receipt has seen, whatever the other machines' clocks said.
+        seen = filter(None, [self.failed_at, *(entry.at for entry in self.passes)])
+        now = max([datetime.now(timezone.utc), *(time + timedelta(microseconds=1) for time in seen)])
+        if not verdict.passed:
+            return merged([self, Receipt(failed_at=now)])
+        training = verdict.training
+        entry = Pass(
+            gate=gate,
+            at=now,
+            on_gpu=verdict.on_gpu,
+            device=training.device if training else "CPU",
+            needs_gpu=needs_gpu,
+            accuracy=training.accuracy if training else None,
+            contents=asdict(verdict.contents),  # type: ignore[arg-type]
+            warnings=tuple(sorted({finding.check for finding in verdict.findings if not finding.waived})),
+            waived=tuple(sorted({finding.check for finding in verdict.findings if finding.waived})),
+            not_run=verdict.not_run,
+        )
+        return merged([self, Receipt(passes=(entry,))])
+
+
+def merged(receipts: Iterable[Receipt]) -> Receipt:
+    """For each gate, the best pass since the last failure: one on a GPU, else the newest. Newest first."""
+    receipts = list(receipts)
+    failed_at = max(filter(None, (receipt.failed_at for receipt in receipts)), default=None)
+    valid = [entry for receipt in receipts for entry in receipt.passes if not failed_at or entry.at > failed_at]
+    best = {entry.gate: entry for entry in sorted(valid, key=lambda entry: (entry.on_gpu, entry.at))}
+    return Receipt(passes=tuple(sorted(best.values(), key=lambda entry: entry.at, reverse=True)), failed_at=failed_at)
+
+
+def parse_receipt(document: Any, image: str) -> Receipt | None:
+    """None if it is damaged, or is about another image."""
+    if isinstance(document, dict) and isinstance(document.get("format"), int) and document["format"] > FORMAT:
+        raise ConfigError(f"The receipt of {image} is from a newer torchkiln.", "Upgrade torchkiln.")
+    try:
+        receipt = Receipt.model_validate(document)
+    except ValidationError:
+        return None
+    return receipt if receipt.image == image else None
+
+
+def receipt_tag(config_digest: str) -> str:
+    return f"torchkiln-receipt-{config_digest.partition(':')[2][:32]}"
+
+
+def fetch_receipt(repository: Repository, config_digest: str) -> Receipt | None:
+    """An empty receipt if the image has none there, and None if it is damaged."""
+    manifest = repository.tagged(receipt_tag(config_digest))
+    if manifest is None:
+        return Receipt()
+    document = repository.document(manifest.blobs[1]["digest"]) if len(manifest.blobs) == 2 else None
+    return parse_receipt(document, config_digest)
+
+
+def store_receipt(
+    repository: Repository, config_digest: str, receipt: Receipt, *, only_to_update: bool = False
+) -> None:
+    stored = fetch_receipt(repository, config_digest)
+    receipt = merged([stored or Receipt(), receipt]).model_copy(update={"image": config_digest})
+    if receipt == stored or (only_to_update and stored == Receipt()):
+        return
+    # Shaped as an image with one layer, which is what every registry accepts.
+    layer = repository.put_blob(receipt.model_dump_json(indent=1).encode())
+    config = {"architecture": "unknown", "os": "unknown", "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": OCI_MANIFEST,
+        "config": {"mediaType": "application/vnd.oci.image.config.v1+json"}
+        | repository.put_blob(json.dumps(config).encode()),
+        "layers": [{"mediaType": MEDIA_TYPE} | layer],
+    }
+    repository.put_manifest(receipt_tag(config_digest), Manifest(json.dumps(manifest).encode(), OCI_MANIFEST))
+
+
+def local_receipt(image_id: str) -> Receipt:
+    """What this machine's own gates found, published or not."""
+    try:
+        return parse_receipt(json.loads(_local_path(image_id).read_bytes()), image_id) or Receipt()
+    except (FileNotFoundError, ValueError):
+        return Receipt()
+
+
+def save_local_receipt(image_id: str, receipt: Receipt) -> None:
+    write_atomically(_local_path(image_id), receipt.model_copy(update={"image": image_id}).model_dump_json(indent=1))
+
+
+def _local_path(image_id: str) -> Path:
+    return state_dir("receipts") / f"{''.join(filter(str.isalnum, image_id.partition(':')[2]))}.json"

@@ -1,0 +1,160 @@
+"""The little of the OCI distribution API that torchkiln needs. Manifests stay bytes, so digests never change."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import urljoin
+
+import requests
+
+from torchkiln.errors import RegistryError
+from torchkiln.publish.connection import Connection
+from torchkiln.retry import Transient, retrying
+
+OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+ACCEPT = {
+    "Accept": ", ".join(
+        [
+            OCI_MANIFEST,
+            "application/vnd.oci.image.index.v1+json",
+            "application/vnd.docker.distribution.manifest.v2+json",
+            "application/vnd.docker.distribution.manifest.list.v2+json",
+        ]
+    )
+}
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    body: bytes = field(repr=False)
+    media_type: str
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.body)
+
+    @cached_property
+    def blobs(self) -> list[dict[str, Any]]:
+        """The config, then the layers. None for an index, or for anything else that is not one image."""
+        with suppress(ValueError, KeyError, TypeError):
+            document = json.loads(self.body)
+            return [
+                {"digest": blob["digest"], "size": blob["size"]} for blob in (document["config"], *document["layers"])
+            ]
+        return []
+
+    @property
+    def config_digest(self) -> str | None:
+        return self.blobs[0]["digest"] if self.blobs else None
+
+    @property
+    def size(self) -> int:
+        return sum(blob["size"] for blob in self.blobs)
+
+    @property
+    def image_ids(self) -> list[str]:
+        """What an engine calls this image: the config's digest on the classic store, the manifest's on containerd's."""
+        return list(filter(None, [self.config_digest, self.digest]))
+
+
+class Repository:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.name = connection.name
+        self._manifests: dict[str, Manifest] = {}
+
+    def tagged(self, tag: str) -> Manifest | None:
+        """None only if the registry says that there is no such tag."""
+        # Docker Hub counts a GET against its pull limit, and a HEAD not.
+        response = self.connection.request("HEAD", f"manifests/{tag}", 200, 404, headers=ACCEPT)
+        if response.status_code == 404:
+            return None
+        return self.manifest(response.headers.get("Docker-Content-Digest") or tag)
+
+    def manifest(self, reference: str) -> Manifest:
+        """One that must exist. Some registries show a new manifest only after a moment."""
+
+        def fetch() -> Manifest:
+            response = self.connection.request_once("GET", f"manifests/{reference}", 200, 404, headers=ACCEPT)
+            if response.status_code == 404:
+                raise Transient(RegistryError(f"{self.name} has lost the manifest {reference}.", "Run again."))
+            return Manifest(response.content, response.headers.get("Content-Type", OCI_MANIFEST).partition(";")[0])
+
+        manifest = self._manifests.get(reference) or retrying(fetch)
+        if reference.startswith("sha256:") and manifest.digest != reference:
+            raise RegistryError(f"{self.name} gave other bytes than {reference}.", "Check its storage, and any proxy.")
+        return self._manifests.setdefault(manifest.digest, manifest)
+
+    def document(self, digest: str) -> dict[str, Any] | None:
+        """A blob of JSON. None if it is missing or damaged."""
+        response = self.connection.request("GET", f"blobs/{digest}", 200, 404)
+        with suppress(ValueError):
+            if digest_of(response.content) == digest and isinstance(document := json.loads(response.content), dict):
+                return document
+        return None
+
+    def put_manifest(self, reference: str, manifest: Manifest) -> None:
+        headers = {"Content-Type": manifest.media_type}
+        response = self.connection.request(
+            "PUT", f"manifests/{reference}", 201, 200, data=manifest.body, headers=headers
+        )
+        if response.headers.get("Docker-Content-Digest", manifest.digest) != manifest.digest:
+            raise RegistryError(f"{self.name} stored other bytes than {manifest.digest} under {reference}.")
+
+    def put_blob(self, data: bytes) -> dict[str, Any]:
+        retrying(lambda: self._finish_upload(self._start_upload({}), digest_of(data), data))
+        return {"digest": digest_of(data), "size": len(data)}
+
+    def check_push(self) -> None:
+        """Fails now where a push would fail after the build."""
+        location = retrying(lambda: self._start_upload({}))
+        with suppress(RegistryError, Transient):
+            self.connection.request_once("DELETE", str(location), 204)
+
+    def copy_blobs(self, source: "Repository", manifest: Manifest) -> Iterator[int]:
+        """Gives this repository the blobs of an image. Yields each one's size once it is here."""
+        mount = {"from": source.connection.path} if source.connection.host == self.connection.host else None
+        if mount:
+            self.connection.add_scope(source.connection.read_scope)
+
+        def copy(digest: str, size: int) -> None:
+            if self.connection.request_once("HEAD", f"blobs/{digest}", 200, 404).status_code == 200:
+                return
+            if location := self._start_upload({"mount": digest, **mount} if mount else {}):
+                with source.connection.request_once("GET", f"blobs/{digest}", 200, stream=True) as download:
+                    self._finish_upload(location, digest, _Stream(download, size))
+
+        for blob in manifest.blobs:
+            retrying(lambda: copy(**blob))  # noqa: B023 - called before the loop goes on
+            yield blob["size"]
+
+    def _start_upload(self, query: dict[str, str]) -> str | None:
+        """Where to send a blob. None if the registry mounted it instead."""
+        response = self.connection.request_once("POST", "blobs/uploads/", 201, 202, params=query)
+        return urljoin(response.url, response.headers["Location"]) if response.status_code == 202 else None
+
+    def _finish_upload(self, location: str | None, digest: str, data: "bytes | _Stream") -> None:
+        headers = {"Content-Type": "application/octet-stream"}
+        self.connection.request_once("PUT", str(location), 201, params={"digest": digest}, data=data, headers=headers)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """A download of known length, which requests sends on without holding it in memory."""
+
+    download: requests.Response
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.download.raw.stream(1 << 20, decode_content=False))

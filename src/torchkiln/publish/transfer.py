@@ -1,0 +1,102 @@
+"""Moves an image between the engine and a registry, and makes sure that it is the same image."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError
+
+from torchkiln.engine import Engine, engine_errors
+from torchkiln.errors import KilnError, MachineError, RegistryError
+from torchkiln.progress import Step
+from torchkiln.publish.connection import split_repository
+from torchkiln.publish.login import Login, docker_login, login_line
+from torchkiln.publish.registry import Manifest, Repository
+from torchkiln.retry import Transient, is_transient, retrying
+
+REFUSED = re.compile(r"denied|unauthorized|authentication required|no basic auth|401|403 Forbidden", re.IGNORECASE)
+
+
+def working_tag(recipe: str) -> str:
+    return f"torchkiln-{recipe[:32]}"
+
+
+def push(engine: Engine, image_id: str, repository: Repository, tag: str, step: Step) -> Manifest:
+    api, login = engine.client.api, repository.connection.login
+
+    def attempt() -> str:
+        api.tag(image_id, repository.name, tag)
+        digest = ""
+        for event in api.push(repository.name, tag, stream=True, decode=True, auth_config=login.for_engine):
+            follow(event)
+            said = re.search(r"digest: (sha256:\w+)", event.get("status", ""))
+            digest = (event.get("aux") or {}).get("Digest") or (said[1] if said else digest)
+        if not digest:
+            raise Transient(RegistryError(f"The push to {repository.name} ended without a digest.", "Run again."))
+        return digest
+
+    follow = _follower(step, f"push to {repository.name}", repository.connection.host, login)
+    with engine_errors(f"push to {repository.name}"):
+        try:
+            manifest = repository.manifest(retrying(attempt))
+        finally:
+            with suppress(APIError):
+                if len(api.inspect_image(image_id)["RepoTags"]) > 1:  # its last name would take the image along
+                    api.remove_image(f"{repository.name}:{tag}")
+    if image_id not in manifest.image_ids:
+        raise RegistryError(
+            f"{repository.name}:{tag} holds another image than the one that was tested, so no tag was moved.",
+            "Something else used that name during the push. Run again.",
+        )
+    return manifest
+
+
+def pull(engine: Engine, reference: str, step: Step) -> None:
+    host, _ = split_repository(re.sub(r"(:[\w.-]+)?(@.*)?$", "", reference))
+    login = docker_login(host)
+    follow = _follower(step, f"pull {reference}", host, login)
+
+    def attempt() -> None:
+        try:
+            events: Iterable[dict[str, Any]] = engine.client.api.pull(
+                reference, stream=True, decode=True, auth_config=login.for_engine, platform="linux/amd64"
+            )
+        except APIError as error:
+            events = [{"error": str(error.explanation)}]
+        for event in events:
+            follow(event)
+
+    with engine_errors(f"pull {reference}"):
+        retrying(attempt)
+
+
+def _follower(step: Step, doing: str, host: str, login: Login) -> Callable[[dict[str, Any]], None]:
+    """Reads the engine's events: bytes moved, or a failure, which comes as a line in a stream that is itself fine."""
+    layers: dict[str, tuple[int, int]] = {}
+
+    def follow(event: dict[str, Any]) -> None:
+        if said := event.get("error") or (event.get("errorDetail") or {}).get("message"):
+            for secret in filter(None, (login.password, login.identity_token)):
+                said = said.replace(secret, "***")
+            failure = _failure(said, doing, host)
+            raise Transient(failure) if is_transient(said) and "proxyconnect" not in said else failure
+        detail = event.get("progressDetail") or {}
+        if event.get("status") in ("Pushing", "Downloading") and detail.get("total"):
+            layers[event["id"]] = min(detail.get("current", 0), detail["total"]), detail["total"]
+            step.advance(*(sum(column) for column in zip(*layers.values(), strict=True)))
+        elif event.get("status") and not detail:
+            step.log(f"{event.get('id', '')} {event['status']}".strip())
+
+    return follow
+
+
+def _failure(said: str, doing: str, host: str) -> KilnError:
+    message = f"Docker could not {doing}: {said}"
+    if "no space left" in said:
+        return MachineError(message, "Free some disk with `torchkiln clean`, or run with --prune.")
+    if "x509" in said:
+        return RegistryError(message, f"Put its CA in /etc/docker/certs.d/{host}/ca.crt on the engine's host.")
+    if REFUSED.search(re.sub(r"[0-9a-f-]{12,}|:\d+", "", said)):
+        return RegistryError(message, f"Check the name, and run `{login_line(host)}`.")
+    return RegistryError(message, "Check the name, and that the engine reaches that registry. What is done stays done.")

@@ -1,0 +1,47 @@
+"""What a run is asked to do, and what became of each row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchkiln.errors import KilnError
+from torchkiln.gate.findings import Finding
+from torchkiln.matrix.row import Row
+from torchkiln.publish.receipts import Pass
+
+# How far a run takes its rows. "inspect" and "test" stop short of any registry.
+Goal = Literal["inspect", "test", "stage", "publish"]
+# The first step that a row needs.
+Action = Literal["nothing", "retag", "retest", "build"]
+
+
+@dataclass(frozen=True)
+class Options:
+    goal: Goal = "publish"
+    no_build: bool = False
+    dry_run: bool = False
+    force: bool = False
+    locked: bool = False
+    allow_cpu: bool = False
+    require_gpu: bool = False
+    prune: bool = False
+
+
+@dataclass
+class Result:
+    """Filled in as the row goes, so that a failure still tells how far it came."""
+
+    row: Row
+    action: Action | None = None
+    reason: str = ""
+    image: str | None = None  # a name to run it by
+    digest: str | None = None  # of its manifest, once it is in a registry
+    moved: dict[str, str | None] = field(default_factory=dict)  # the tags that moved, and the digest that each had
+    passed: Pass | None = None
+    findings: tuple[Finding, ...] = ()
+    error: KilnError | None = None
+    seconds: float = 0
+
+
+def exit_code(errors: Iterable[KilnError | None]) -> int:
+    return min((error.exit_code for error in errors if error), default=0)

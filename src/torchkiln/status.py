@@ -1,0 +1,82 @@
+"""What is published for each row, and whether it is stale. Changes nothing."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from torchkiln.errors import KilnError, MachineError
+from torchkiln.gate.gate import gate_id
+from torchkiln.image.blueprint import blueprint_of
+from torchkiln.image.labels import staleness
+from torchkiln.image.lock import current_lock, lock_path, read_lock
+from torchkiln.matrix.row import Row
+from torchkiln.progress import Progress
+from torchkiln.publish.receipts import Pass
+from torchkiln.services import Services
+from torchkiln.survey import Survey, take_survey
+
+State = Literal["current", "stale", "unpublished", "unknown"]
+
+
+@dataclass(frozen=True)
+class Status:
+    row: Row
+    state: State
+    reason: str = ""
+    digest: str | None = None
+    size: int | None = None
+    passed: Pass | None = None
+    awaits_gpu: bool = False  # an image of this recipe is in a registry, and `push-all --no-build` has work to do
+    error: KilnError | None = None
+
+
+def statuses(rows: Sequence[Row], progress: Progress) -> list[Status]:
+    services = Services(writing=False)
+    has_engine = False
+    with suppress(MachineError):
+        has_engine = bool(services.engine)
+    if not has_engine:
+        progress.warn("With no Docker engine, a moved base and max_age are not checked.")
+    found = []
+    for row in rows:
+        try:
+            found.append(_status(row, services, has_engine, progress))
+        except KilnError as error:
+            found.append(Status(row, "unknown", error.message, error=error))
+    return found
+
+
+def _status(row: Row, services: Services, has_engine: bool, progress: Progress) -> Status:
+    blueprint = blueprint_of(row, read_lock(lock_path(row)) if row.has_lock else None)
+    staging = services.repository(row.staging) if row.staging else None
+    survey = take_survey(blueprint, None, services.published(row), staging, None, progress)
+    gate = gate_id(row.claims)
+    is_locked = not row.has_lock or current_lock(row) is not None
+    awaits_gpu = is_locked and _awaits_gpu(survey, gate)
+    held = [image for image in survey.tags.values() if image]
+    if not held or not held[0].remote:
+        return Status(row, "unpublished", "it awaits its gate" if awaits_gpu else "", awaits_gpu=awaits_gpu)
+
+    image, manifest, reason = held[0], held[0].remote.manifest, ""
+    try:
+        bases = {name: base.digest for name, base in services.bases(row).items()} if has_engine else None
+    except KilnError as error:
+        bases, reason = None, error.message
+    if not is_locked:
+        reason = "its lock is missing or out of date"
+    elif stale := staleness(image.labels, blueprint, bases):
+        reason = stale.reason
+    elif not image.receipt.best(gate):
+        reason = image.receipt.why_not(gate)
+    elif behind := survey.behind(image):
+        reason = f"{behind[0]} does not hold it"
+    passed = image.receipt.best(gate) or next(iter(image.receipt.passes), None)
+    return Status(row, "stale" if reason else "current", reason, manifest.digest, manifest.size, passed, awaits_gpu)
+
+
+def _awaits_gpu(survey: Survey, gate: str) -> bool:
+    if not survey.current:
+        return False
+    passed = survey.current[0].receipt.best(gate)
+    return not (passed and passed.is_complete) or bool(survey.behind(survey.current[0]))

@@ -1,0 +1,118 @@
+"""What exists already for a row: under its tags, under its working tag, and on the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.gate.runner import Subject
+from torchkiln.image.blueprint import Blueprint
+from torchkiln.image.buildx import local_name
+from torchkiln.image.labels import Staleness, built_at, staleness
+from torchkiln.image.store import Store
+from torchkiln.progress import Progress
+from torchkiln.publish.receipts import Receipt, fetch_receipt, local_receipt, merged
+from torchkiln.publish.registry import Manifest, Repository
+from torchkiln.publish.transfer import working_tag
+
+
+@dataclass(frozen=True)
+class Remote:
+    repository: Repository
+    manifest: Manifest
+    config: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def reference(self) -> str:
+        return f"{self.repository.name}@{self.manifest.digest}"
+
+    @property
+    def subject(self) -> Subject:
+        settings = self.config.get("config") or {}
+        return Subject(
+            reference=self.reference,
+            platform=f"{self.config.get('os')}/{self.config.get('architecture')}",
+            user=settings.get("User") or "",
+            entrypoint=tuple(settings.get("Entrypoint") or ()),
+            env=dict(entry.partition("=")[::2] for entry in settings.get("Env") or ()),
+            labels=settings.get("Labels") or {},
+            history=tuple(entry.get("created_by", "") for entry in self.config.get("history") or ()),
+        )
+
+
+@dataclass(frozen=True)
+class Image:
+    """One image, which is in a registry, on the engine, or both."""
+
+    labels: Mapping[str, str] = field(repr=False)
+    remote: Remote | None = None
+    local_id: str | None = None
+    receipt: Receipt = field(default_factory=Receipt)
+    has_news: bool = False  # some repository's receipt lacks part of this one
+
+    @property
+    def ids(self) -> list[str]:
+        return self.remote.manifest.image_ids if self.remote else [str(self.local_id)]
+
+
+@dataclass(frozen=True)
+class Survey:
+    tags: Mapping[str, Image | None]  # what each of the row's tags holds
+    current: Sequence[Image]  # those that are up to date, the best first
+    stale: Staleness  # why to build, if there is none
+
+    def behind(self, image: Image) -> list[str]:
+        """The tags that do not hold this image."""
+        return [tag for tag, held in self.tags.items() if held is None or held.ids != image.ids]
+
+
+def remote_of(repository: Repository, manifest: Manifest) -> Remote:
+    config = repository.document(manifest.config_digest) if manifest.config_digest else None
+    return Remote(repository, manifest, config or {})
+
+
+def take_survey(
+    blueprint: Blueprint,
+    bases: Mapping[str, str] | None,
+    published: Sequence[Repository],
+    staging: Repository | None,
+    store: Store | None,
+    progress: Progress,
+) -> Survey:
+    """Without `bases`, an image is up to date by its recipe alone, and only the newest such image counts."""
+    images: dict[str, Image] = {}
+
+    def look(repository: Repository, tag: str) -> Image | None:
+        manifest = repository.tagged(tag)
+        if manifest and manifest.digest not in images:
+            remote = remote_of(repository, manifest)
+            # Only the published repositories vouch for an image: more people may write to staging.
+            receipts = [_receipt_in(where, manifest, progress) for where in published]
+            receipt = merged([*receipts, *map(local_receipt, manifest.image_ids)])
+            local = next(filter(None, map(store.labels, manifest.image_ids)), None) if store else None
+            has_news = any(stored.passes != receipt.passes for stored in receipts)
+            images[manifest.digest] = Image(
+                remote.subject.labels, remote, local[0] if local else None, receipt, has_news
+            )
+        return images[manifest.digest] if manifest else None
+
+    tags = {f"{where.name}:{name}": look(where, name) for where in published for name in blueprint.row.tag_names}
+    for where in filter(None, [staging, *published]):
+        look(where, working_tag(blueprint.recipe))
+    for name in [local_name(blueprint), *store.earlier(blueprint)] if store else ():
+        local = store.labels(name) if store else None
+        if local and not any(local[0] in image.ids for image in images.values()):
+            images[local[0]] = Image(local[1], None, local[0], local_receipt(local[0]))
+
+    judged = [(image, staleness(image.labels, blueprint, bases)) for image in images.values()]
+    current = [image for image, stale in judged if stale is None]
+    if bases is None and current:
+        current = [max(current, key=lambda image: built_at(image.labels))]
+    current.sort(key=lambda image: bool(image.receipt.failed_at and not image.receipt.passes))
+    return Survey(tags, current, next((stale for _, stale in judged if stale), Staleness("there is no image yet")))
+
+
+def _receipt_in(repository: Repository, manifest: Manifest, progress: Progress) -> Receipt:
+    receipt = fetch_receipt(repository, manifest.config_digest) if manifest.config_digest else Receipt()
+    if receipt is None:
+        progress.warn(f"The receipt of {repository.name}@{manifest.digest} is damaged, so it counts for nothing.")
+    return receipt or Receipt()

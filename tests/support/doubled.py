@@ -1,0 +1,65 @@
+"""torchkiln's command, with test doubles for what the tests' machine lacks. The product has no such switches.
+
+DOUBLE_GATE=1    For images with no torch: the gate fails one whose variable BROKEN is set, and passes the rest.
+DOUBLE_GPU=1     The engine has a card. With the real gate, the real training runs on the CPU and is reported as on it.
+DOUBLE_HOOKS     JSON such as {"after:run_gate": "kill -9 $PPID"}: shell commands to run around a step.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+from torchkiln import pipeline
+from torchkiln.cli.program import main
+from torchkiln.gate import gate
+from torchkiln.gate.docker_runner import DockerRunner
+from torchkiln.gate.inspection import Contents
+from torchkiln.gate.runner import Gpus
+from torchkiln.publish import tags
+from torchkiln.publish.registry import Repository
+
+CARD = "NVIDIA Test Double"
+
+
+def small_gate(runner, image, claims, *, device, timeout, progress):
+    with progress.step("inspect"):
+        contents = Contents(claims.torch, claims.cuda, claims.python, archs=("sm_80",), oldest_driver="450.80.02")
+    if image.env.get("BROKEN") or os.environ.get("DOUBLE_FAIL"):
+        return gate.Verdict(False, contents, (), None, (), failure="The image is broken.")
+    if device is None:
+        return gate.Verdict(True, contents, (), None, ())
+    on_gpu = claims.needs_gpu and isinstance(device(claims), Gpus)
+    with progress.step("train"):
+        return gate.Verdict(True, contents, (), gate.Training(on_gpu, CARD if on_gpu else "CPU", 0.97, 1.0), ())
+
+
+def pretend_card():
+    train = gate.train
+    DockerRunner.find_gpus = lambda self, claims, wanted: Gpus(1, ("GPU-double",))
+    gate.train = lambda bench, *rest: replace(train(replace(bench, gpus=None), *rest), on_gpu=True, device=CARD)
+
+
+def hook(owner, name, hooks):
+    real = getattr(owner, name)
+
+    def hooked(*arguments, **options):
+        subprocess.run(hooks.get(f"before:{name}", ":"), shell=True, check=True, stdout=sys.stderr)
+        result = real(*arguments, **options)
+        subprocess.run(hooks.get(f"after:{name}", ":"), shell=True, check=True, stdout=sys.stderr)
+        return result
+
+    setattr(owner, name, hooked)
+
+
+if __name__ == "__main__":
+    if os.environ.get("DOUBLE_GATE"):
+        pipeline.run_gate = small_gate
+    if os.environ.get("DOUBLE_GPU"):
+        pretend_card()
+    hooks = json.loads(os.environ.get("DOUBLE_HOOKS", "{}"))
+    owners = {"store_receipt": tags, "put_manifest": Repository}
+    for name in {key.partition(":")[2] for key in hooks}:
+        hook(owners.get(name, pipeline), name, hooks)
+    main()

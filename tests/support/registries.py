@@ -1,0 +1,114 @@
+"""Real registries as containers of the tests' engine, and a loopback proxy that misbehaves in front of one."""
+
+import http.client
+import io
+import socket
+import tarfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def registry(engine, settings=None, files=None):
+    """Yields the address of a new `registry:2`. `files` appear under /tmp."""
+    if not engine.client.images.list("registry:2"):
+        engine.client.images.pull("registry:2")
+    port = free_port()
+    environment = {"REGISTRY_STORAGE_DELETE_ENABLED": "true", **(settings or {})}
+    container = engine.client.containers.create(
+        "registry:2", environment=environment, ports={5000: ("127.0.0.1", port)}
+    )
+    try:
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for name, data in (files or {}).items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+        container.put_archive("/tmp", archive.getvalue())
+        container.start()
+        deadline = time.monotonic() + 60
+        while b"listening on" not in container.logs():
+            assert time.monotonic() < deadline, container.logs()
+            time.sleep(0.1)
+        yield f"127.0.0.1:{port}"
+    finally:
+        container.remove(force=True, v=True)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with suppress(OSError):
+            # Docker tries TLS first, and would wait for an answer to its greeting.
+            if self.connection.__class__ is socket.socket and self.connection.recv(1, socket.MSG_PEEK) == b"\x16":
+                self.connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+                return
+            super().handle()
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response_only(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline().strip() or b"0", 16):
+            chunks.append(self.rfile.read(size + 2)[:-2])
+        self.rfile.readline()
+        return b"".join(chunks)
+
+
+@contextmanager
+def serving(answer, tls=None):
+    """Yields the address of a loopback server that calls `answer(handler)` for every request."""
+    methods = {f"do_{method}": answer for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")}
+    server = ThreadingHTTPServer(("127.0.0.1", 0), type("Answering", (Handler,), methods))
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+    try:
+        yield f"127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@contextmanager
+def proxy(upstream, fault):
+    """`fault(handler)` gives a status to answer with, "drop", True if it has answered itself, or None to pass on."""
+
+    def answer(handler):
+        body, outcome = handler.body(), fault(handler)
+        if outcome == "drop":
+            handler.close_connection = True
+        elif outcome is None:
+            connection = http.client.HTTPConnection(upstream, timeout=60)
+            headers = {name: value for name, value in handler.headers.items() if name != "Transfer-Encoding"}
+            connection.request(handler.command, handler.path, body or None, headers)
+            response = connection.getresponse()
+            kept = {name: value for name, value in response.getheaders() if name != "Transfer-Encoding"}
+            handler.reply(response.status, response.read(), kept)
+            connection.close()
+        elif outcome is not True:
+            handler.reply(outcome)
+
+    with serving(answer) as address:
+        yield address
