@@ -117,6 +117,19 @@ def test_a_job_without_gpus_gets_none_by_any_route(manifest):
     assert "NVIDIA_VISIBLE_DEVICES" not in env_of(with_claim)
 
 
+@pytest.mark.parametrize(
+    ("container", "paths"),
+    [
+        ("{}", ["/dev/shm"]),
+        ("{volumeMounts: [{name: mine, mountPath: /dev/shm/}]}", ["/dev/shm/"]),
+        ("{securityContext: {readOnlyRootFilesystem: true}}", ["/dev/shm", "/tmp"]),
+    ],
+)
+def test_torch_gets_the_scratch_space_that_the_template_lacks(manifest, container, paths):
+    mounts = container_of(manifest(f"spec: {{containers: [{container}]}}"))["volumeMounts"]
+    assert [mount["mountPath"] for mount in mounts] == paths
+
+
 def test_gpus_come_from_the_settings_with_no_cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
     assert KubernetesRunner(Kubernetes(gpus=4)).find_gpus(Claims(), ()) == Gpus(count=4)

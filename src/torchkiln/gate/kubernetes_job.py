@@ -118,9 +118,9 @@ def job_manifest(name: str, job: Job, template: Manifest, *, deadline: int, keep
     if job.files:
         pod["volumes"].append({"name": "torchkiln-files", "configMap": {"name": name, "defaultMode": 0o555}})
         container["volumeMounts"].append({"name": "torchkiln-files", "mountPath": FILES_DIR, "readOnly": True})
-    if not any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in container["volumeMounts"]):
-        pod["volumes"].append({"name": "torchkiln-shm", "emptyDir": {"medium": "Memory"}})
-        container["volumeMounts"].append({"name": "torchkiln-shm", "mountPath": "/dev/shm"})
+    _add_scratch(pod, container, "/dev/shm", {"medium": "Memory"})
+    if container["securityContext"].get("readOnlyRootFilesystem"):  # recent torch cannot train without a /tmp
+        _add_scratch(pod, container, "/tmp", {})
 
     return {
         "apiVersion": "batch/v1",
@@ -149,6 +149,13 @@ def files_manifest(name: str, job: Job, owner_uid: str) -> Manifest:
 def _as_text(value: str) -> str:
     """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
     return value.replace("$", "$$")
+
+
+def _add_scratch(pod: Manifest, container: Manifest, path: str, empty_dir: Manifest) -> None:
+    if not any(mount["mountPath"].rstrip("/") == path for mount in container["volumeMounts"]):
+        name = "torchkiln" + path.replace("/", "-")
+        pod["volumes"].append({"name": name, "emptyDir": empty_dir})
+        container["volumeMounts"].append({"name": name, "mountPath": path})
 
 
 def _set_resources(pod: Manifest, container: Manifest, gpus: int) -> None:
