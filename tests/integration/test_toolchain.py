@@ -1,4 +1,4 @@
-"""Wheel builders, with a real nvcc and no Python."""
+"""The compile step with a real nvcc: wheel builders without Python, and an extension for torch."""
 
 import pytest
 
@@ -73,3 +73,21 @@ def test_a_runtime_image_is_no_devel_image(engine, torch_image):
     bench = Bench(DockerRunner(engine), subject_of(engine, torch_image), 300)
     [finding] = try_toolchain(bench, Claims(cuda="11.7", flavor="devel"), Needs()).findings
     assert finding.check == "nvcc-version" and "no nvcc" in finding.seen
+
+
+def test_an_extension_builds_and_loads_without_ninja_or_an_arch_list(engine, base, torch_image):
+    # conda-forge has no nvcc 11, so torch is told that its CUDA is nvcc's. cuBLAS's headers come from its wheels.
+    with derived(
+        engine,
+        torch_image,
+        f"COPY --from={base} /usr/local/cuda-{CUDA} /usr/local/cuda",
+        'RUN cd "$(python -c "import site; print(site.getsitepackages()[0])")"'
+        f' && sed -i "s/11.7/{CUDA}/" torch/version.py'
+        " && cp nvidia/cublas/include/*.h nvidia/cus*/include/*.h /usr/local/cuda/include"
+        ' && rm -f "$(command -v ninja)"',
+        "ENV LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/usr/local/cuda/lib64",
+        "USER 4321",
+    ) as image:
+        tried = try_toolchain(Bench(DockerRunner(engine), image, 600), Claims(cuda=CUDA, flavor="devel"), Needs())
+    assert tried.findings == (), tried.output
+    assert tried.summary == f"nvcc {CUDA} built a CUDA extension"

@@ -1,6 +1,7 @@
 """The image on its runner: how the steps after inspection start programs in it, and read what they say."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,9 +25,7 @@ class Bench:
 
     def run_shell(self, script: bytes, files: Mapping[str, bytes] | None = None) -> Outcome:
         """The exit code is the script's own, and 126 if the script never came to an end by itself."""
-        command: tuple[str, ...] = ("sh", f"{FILES_DIR}/shell.sh")
-        if self.through_entrypoint and re.fullmatch("-[a-z]*c", "".join(self.image.entrypoint[-1:])):
-            command = (" ".join(command),)  # the entrypoint is `bash -lc` or the like
+        command = ("sh", f"{FILES_DIR}/shell.sh")
         outcome = self._run(command, {**inside("shell.sh"), "script.sh": script, **(files or {})}, {})
         status = told(outcome.output, "GATE_EXIT")
         if status is not None and status.isdecimal():
@@ -42,6 +41,8 @@ class Bench:
         return through if greeting.exit_code == 0 else replace(self, through_entrypoint=False)
 
     def _run(self, command: tuple[str, ...], files: Mapping[str, bytes], env: Mapping[str, str]) -> Outcome:
+        if self.through_entrypoint and re.fullmatch("-[a-z]*c", "".join(self.image.entrypoint[-1:])):
+            command = (shlex.join(command),)  # the entrypoint is `bash -lc` or the like
         job = Job(self.image, command, self.timeout, files, self.gpus, env, through_entrypoint=self.through_entrypoint)
         return self.runner.run(job)
 

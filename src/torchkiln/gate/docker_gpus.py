@@ -27,13 +27,16 @@ INSTALL_TOOLKIT = (
 )
 NO_SUCH_ROUTE = re.compile(
     "could not select device driver|failed to discover GPU vendor|unresolvable CDI devices"
-    "|unknown or invalid runtime name|no adapters were found"  # the last is Docker Desktop on a PC without a card
+    "|unknown or invalid runtime name"
+    "|no adapters were found"  # Docker Desktop on a PC without a card
+    '|nvidia-container-runtime"?: (executable file not found|no such file)'  # removed, but still in daemon.json
 )
 TOOLKIT_HINTS = {
     "unsatisfied condition": "Update the host's NVIDIA driver, or gate this row on a machine with a newer one.",
     "version mismatch": "The host's NVIDIA driver was updated while it was loaded. Reboot the host.",
     "libnvidia-ml.so.1: cannot open|driver not loaded": (
-        "The toolkit is installed but NVIDIA's driver is not. Install it: `nvidia-smi` must work on the host."
+        "The toolkit is installed but NVIDIA's driver is not. Install it, so that `nvidia-smi` works on the host. "
+        "On a host without a card, remove the toolkit and restart Docker."
     ),
     "file exists": "This host's toolkit refuses an image that holds driver files. Update it, or remove them.",
     "CDI": "Write the CDI specification again: `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",

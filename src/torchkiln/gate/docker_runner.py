@@ -20,8 +20,8 @@ __all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
 
 HELPER_IMAGE = "debian:bookworm-slim"
 FRESH_SECONDS = 60
-NO_SUCH_COMMAND = re.compile(r'exec: ".*": (executable file not found|stat .*(no such file|not a directory))')
-IMAGE_CANNOT_START = re.compile(r'exec: "|unable to find (user|group)|chdir to cwd|Cannot mkdir|uids and gids must be')
+NO_SUCH_COMMAND = re.compile("executable file not found|no such file|not a directory")
+IMAGE_CANNOT_START = re.compile("unable to find (user|group)|chdir to cwd|Cannot mkdir|uids and gids must be")
 EMULATOR_FAILED = re.compile(
     "qemu: uncaught|rosetta error|exec format error|Illegal instruction|Segmentation fault|SIG(ILL|SEGV)"
 )
@@ -107,8 +107,9 @@ class DockerRunner:
 
 def _not_started(job: Job, said: str) -> Outcome:
     """What a shell would answer where the image is at fault, and an error where the machine is."""
-    if NO_SUCH_COMMAND.search(said):
-        return Outcome(127, said)
+    program = (*(job.image.entrypoint if job.through_entrypoint else ()), *job.command)[0]
+    if f'exec: "{program}"' in said:  # and not one of the engine's own programs
+        return Outcome(127 if NO_SUCH_COMMAND.search(said) else 126, said)
     if IMAGE_CANNOT_START.search(said):
         return Outcome(126, said)
     if job.gpus and re.search("nvidia|gpu|CDI|hook", said):

@@ -81,6 +81,8 @@ def _compile_finding(bench: Bench, outcome: Outcome, what: str, nvcc: str | None
         fix = "Set TORCH_CUDA_ARCH_LIST to architectures that this nvcc and this torch know."
     elif header := re.search(r"fatal error: (\S+): No such file", output):
         fix = f"Install the development package that holds {header[1]}."
+    elif library := re.search(r"(\S+): cannot open shared object file", output):
+        fix = f"Put the folder that holds {library[1]} on LD_LIBRARY_PATH, or in ld.so.conf."
     else:
         fix = "The image needs nvcc, a g++ that it accepts, and the toolkit's headers and libraries."
     return Finding("cuda-compile", "error", seen, fix)

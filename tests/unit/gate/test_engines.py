@@ -55,6 +55,7 @@ def train_on(runner, gpus=None):
     "said",
     [
         NO_HOOK.said,
+        'exec: "nvidia-container-runtime": executable file not found in $PATH',
         "failed to discover GPU vendor from CDI: no known GPU vendor found",
         "nvidia-container-cli: initialization error: WSL environment detected but no adapters were found",
     ],
@@ -154,6 +155,11 @@ def test_an_emulating_engine_has_no_gpu_and_still_judges(play):
     runner, _ = play(Ended(1, "AssertionError", False), Architecture="aarch64")
     assert "aarch64" in runner.find_gpus(ROW, ()).reason
     assert train_on(runner).exit_code == 1
+
+
+def test_an_engine_that_lacks_its_own_program_is_not_an_image_without_python(play):
+    with pytest.raises(MachineError, match="runc"):
+        train_on(play(NotStarted('exec: "runc": executable file not found in $PATH'))[0])
 
 
 def test_a_container_killed_for_memory(play):

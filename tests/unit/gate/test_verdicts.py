@@ -309,6 +309,7 @@ def test_nvcc_is_held_to_the_row(trial, flavor, nvcc, level):
         ("GATE_NVCC release 11.7\nhost_config.h: error: #error -- unsupported GNU version!", "g++ 11 or older"),
         ("GATE_NVCC release 11.7\nx.h:6: fatal error: cusparse.h: No such file or directory", "holds cusparse.h"),
         ("GATE_NVCC release 11.7\nnvcc fatal   : Unsupported gpu architecture", "TORCH_CUDA_ARCH_LIST"),
+        ("GATE_NVCC release 11.7\nImportError: libcudart.so.11: cannot open shared object file", "LD_LIBRARY_PATH"),
         ("", "needs nvcc"),
     ],
 )

@@ -32,7 +32,8 @@ def arch_list(run: bool) -> str:
     flags = torch._C._cuda_getArchFlags() or ""
     known = sorted((int(major), int(minor)) for major, minor in re.findall(r"sm_(\d+)(\d)\b", flags))
     if not run:
-        return "{}.{}".format(*known[0]) if known else "7.5"
+        # The middle one, since an nvcc of another minor version may know neither end.
+        return "{}.{}".format(*known[len(known) // 2]) if known else "7.5"
     card = torch.cuda.get_device_capability()
     nearest = max((arch for arch in known if arch <= card), default=card)
     return ";".join(filter(None, [own, "{}.{}+PTX".format(*nearest)]))

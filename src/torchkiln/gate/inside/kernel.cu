@@ -1,4 +1,8 @@
-// The gate's CUDA library. It has none of torch's headers, which nvcc would parse again for every architecture.
+// The gate's CUDA library. nvcc parses it again for every architecture, so it takes only one of torch's headers:
+// that one brings in Thrust, as the kernels of real extensions do.
+#ifdef TORCH_EXTENSION_NAME
+#include <c10/util/complex.h>
+#endif
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
