@@ -114,3 +114,8 @@ FROM base AS activated-by-entrypoint
 RUN printf '#!/bin/sh\nexport PATH=%s\nexec "$@"\n' "$PATH" >/activate && chmod +x /activate
 ENV PATH=/usr/sbin
 ENTRYPOINT ["/activate"]
+
+FROM base AS activated-by-login-shell
+RUN echo "export PATH=$PATH" >/etc/profile.d/activate.sh
+ENV PATH=/usr/sbin
+ENTRYPOINT ["/bin/bash", "-lc"]

@@ -109,7 +109,8 @@ def test_a_probe_that_hangs_fails_the_image(inspect):
     assert levels(inspect("start-up-hangs", timeout=3)) == {"probe-failed": "error"}
 
 
-def test_a_python_that_only_the_entrypoint_provides_is_found(inspect):
-    found = inspect("activated-by-entrypoint")
+@pytest.mark.parametrize("target", ["activated-by-entrypoint", "activated-by-login-shell"])
+def test_a_python_that_only_the_entrypoint_provides_is_found(inspect, target):
+    found = inspect(target)
     assert found.findings == ()
     assert found.through_entrypoint

@@ -1,6 +1,7 @@
 """Inspection: the probe collects facts inside an image, and the checks judge them outside."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -121,13 +122,19 @@ def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
     attempts = []
     for each in benches:
         for python in PYTHONS:
-            attempt = _run_probe(replace(each, python=(python,)), claims)
+            attempt = _run_probe(replace(each, python=_command(python, each)), claims)
             if attempt.facts and attempt.facts.torch and attempt.facts.torch.imported:
                 return attempt
             attempts.append(attempt)
             if attempt.outcome.exit_code is None or (attempt.facts and attempt.facts.torch):
                 break  # `python3` would be the same Python
     return max(attempts, key=lambda attempt: attempt.reach)
+
+
+def _command(python: str, bench: Bench) -> tuple[str, ...]:
+    if bench.through_entrypoint and re.fullmatch("-[a-z]*c", bench.image.entrypoint[-1]):
+        return f'exec {python} "$@"', python  # `bash -lc` takes a script, then its name, then its arguments
+    return (python,)
 
 
 def _run_probe(bench: Bench, claims: Claims) -> _Attempt:
@@ -186,7 +193,7 @@ def _probe_failed(attempt: _Attempt) -> Finding:
         "probe-failed",
         "error",
         f"The probe {ending}" + (f": {last_words}" if last_words else "."),
-        f"See that `{bench.python[0]} -c 'import torch'` works in the image, and is Python 3.7 or later.",
+        f"See that `{bench.python[-1]} -c 'import torch'` works in the image, and is Python 3.7 or later.",
     )
 
 

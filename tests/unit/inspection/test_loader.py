@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -140,8 +142,12 @@ def test_any_name_that_cudnn_tries_for_nvrtc_will_do(survey, library):
     assert (found["libnvrtc.so.12"]["path"], found["libnvrtc-builtins.so.12.1"]["path"]) == (path, None)
 
 
-def test_names_the_outermost_folder_that_keeps_others_out(library, tmp_path):
-    path = library("private/a.so")
-    (tmp_path / "private").chmod(0o750)
-    assert libraries.closed_part("/bin/sh") is None
-    assert path.startswith(libraries.closed_part(path) + "/")
+def test_names_the_outermost_part_that_keeps_others_out():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # pytest's own folders are all private
+        file = Path(folder, "a.so")
+        file.touch(0o600)
+        assert libraries.closed_part(str(file)) == folder
+        os.chmod(folder, 0o711)
+        assert libraries.closed_part(str(file)) == str(file)
+        file.chmod(0o644)
+        assert libraries.closed_part(str(file)) is None

@@ -52,7 +52,10 @@ class Survey:
         return list(self._found.values())
 
     def _find(self, name: str, opener: elf.Elf, inherited: tuple[str, ...]) -> str | None:
-        path = self._opened.get(name) or self._loader.find(name, opener, inherited)
+        path, searched = self._opened.get(name), self._loader.find(name, opener, inherited)
+        # The kernel reports a mapped file with its links resolved, but $ORIGIN is where the loader came upon it.
+        if searched and (path is None or os.path.realpath(searched) == path):
+            path = searched
         if path is None and not self._loaded and name in self._shipped and name in opener.needed:
             path = self._shipped[name][0]  # torch's own fallback, had the import got so far
         return path if path and os.path.isfile(path) else None
