@@ -1,6 +1,5 @@
 """The rows that differ from another commit: those that a pull request touches."""
 
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,31 +13,53 @@ from torchkiln.image.lock import current_lock
 from torchkiln.matrix import load
 from torchkiln.matrix.row import Row
 
+SUBMODULE_MODE = "160000"
+
 
 def changed_rows(file: Path, rows: Sequence[Row], revision: str) -> list[Row]:
     """Those whose recipe or claims differ. Where that cannot be told, a row counts as changed."""
-    file = file.resolve()
-    top = git(file.parent, "rev-parse", "--show-toplevel")
-    commit = git(file.parent, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    folder = file.parent.resolve()
+    found = git(folder, "rev-parse", "--show-toplevel")
+    if not found:
+        raise ConfigError(f"--since needs a git repository, and git finds none at {folder}.", "Leave out --since.")
+    top = Path(found).resolve()
+    commit = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     if not commit:
-        raise ConfigError(
-            f"git knows no revision {revision!r} here.", "In CI, fetch it first, as with `fetch-depth: 0`."
-        )
-    # In torchkiln's own checkout, a change to the tool touches every row.
-    tool = [str(Path(__file__).resolve().parent), str(shipped("dockerfiles")), str(shipped("train"))]
-    if git(Path(top), "diff", "--name-only", commit, "--", *tool):
+        advice = "In CI, fetch it first, as with `fetch-depth: 0`."
+        raise ConfigError(f"git knows no revision {revision!r} here.", advice)
+    if _tool_changed(top, commit):
         return list(rows)
-    with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
-        for command in (["clone", "--shared", "--no-checkout", top, "."], ["checkout", "--detach", commit]):
-            subprocess.run(["git", "-C", folder, *command], capture_output=True)
+    with tempfile.TemporaryDirectory(prefix="torchkiln-") as earlier:
+        _check_out(top, commit, Path(earlier))
         before = {}
         with suppress(KilnError):
-            before = {row.id: _identity(row) for row in load(Path(folder) / file.relative_to(top))}
+            before = {row.id: _identity(row) for row in load(Path(earlier, folder.relative_to(top), file.name))}
     return [row for row in rows if (identity := _identity(row)) is None or identity != before.get(row.id)]
+
+
+def _tool_changed(top: Path, commit: str) -> bool:
+    """Both sides are read by this torchkiln, so a change to it, or to the workflows' pin of it, would not show."""
+    own = [Path(__file__).resolve().parent, shipped("dockerfiles"), shipped("train")]
+    paths = [f":(literal){path}" for path in own if path.is_relative_to(top)]
+    return bool(git(top, "diff", "--name-only", commit, "--", ".github/actions/torchkiln*", *paths))
+
+
+def _check_out(source: Path, commit: str, target: Path) -> None:
+    """Writes nothing to `source`, and needs no network. What cannot be had stays missing, and so counts as changed."""
+    # The same branch, so that {branch} has a value, and the same one.
+    branch = git(source, "symbolic-ref", "--short", "HEAD")
+    git(target, "init")
+    git(target, "-c", "protocol.version=2", "fetch", "--depth=1", "--no-recurse-submodules", str(source), commit)
+    git(target, "-c", "core.hooksPath=/dev/null", "checkout", *(["-B", branch] if branch else ["--detach"]), commit)
+    for entry in git(target, "ls-files", "--stage", "-z").split("\0"):
+        details, _, path = entry.partition("\t")
+        if details.startswith(SUBMODULE_MODE) and (source / path / ".git").exists():
+            _check_out(source / path, details.split()[1], target / path)
 
 
 def _identity(row: Row) -> object:
     with suppress(KilnError):
         lock = current_lock(row) if row.has_lock else None
-        return blueprint_of(row, lock).recipe, row.claims, row.packages
+        # Without a lock, the recipe says nothing of the packages.
+        return blueprint_of(row, lock).recipe, row.claims, row.packages, row.dockerfile and row.dockerfile.secrets
     return None

@@ -1,0 +1,94 @@
+# Moves every pin to its newest release and adds missing locks, as one pull request that each run brings up to date.
+name: torchkiln upgrade
+
+on:
+  schedule:
+    - cron: "23 3 * * 1"
+  workflow_dispatch:
+
+permissions: {}
+
+concurrency:
+  group: torchkiln-upgrade
+  cancel-in-progress: false
+
+env:
+  VERSIONS: "./versions.toml"
+  LOCKS: "./locks"
+  TORCHKILN_SOURCE: ${{ vars.TORCHKILN_SOURCE }}
+
+jobs:
+  # Resolving may run a package's setup.py, so this job can write nothing.
+  resolve:
+    name: Resolve
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    outputs:
+      packed: ${{ steps.pack.outcome }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/torchkiln # zizmor: ignore[self-repository] actionlint refuses $/
+      - name: Move the pins
+        id: lock
+        run: torchkiln lock --file "$VERSIONS" --upgrade --markdown >"$RUNNER_TEMP/moved.md"
+      - name: Pack the locks
+        id: pack
+        # A row that cannot be resolved fails this job, and the others are still proposed.
+        if: ${{ !cancelled() && steps.lock.outcome != 'skipped' }}
+        run: |
+          mkdir -p "$LOCKS"
+          tar --create --file "$RUNNER_TEMP/locks.tar" "$LOCKS"
+      - if: ${{ !cancelled() && steps.pack.outcome == 'success' }}
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: upgrade
+          path: |
+            ${{ runner.temp }}/locks.tar
+            ${{ runner.temp }}/moved.md
+          overwrite: true
+          retention-days: 7
+
+  propose:
+    name: Propose
+    needs: resolve
+    if: ${{ !cancelled() && needs.resolve.outputs.packed == 'success' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: write # to push the branch
+      pull-requests: write # to open or update its pull request
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: upgrade
+          path: ${{ runner.temp }}
+      - name: Open or update the pull request
+        env:
+          # With a token of your own, the pull request's checks start by themselves.
+          GH_TOKEN: ${{ secrets.TORCHKILN_PULL_REQUEST_TOKEN || github.token }}
+          BRANCH: torchkiln-upgrade/${{ github.ref_name }}
+          TITLE: Upgrade the locks of torchkiln
+        run: |
+          tar --extract --file "$RUNNER_TEMP/locks.tar" "$LOCKS"
+          git --literal-pathspecs add -- "$LOCKS"
+          git diff --cached --quiet && exit
+          git -c user.name='github-actions[bot]' -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
+            commit --quiet --message "$TITLE"
+          gh auth setup-git
+          git push --force origin "HEAD:refs/heads/$BRANCH"
+          # GitHub takes 65,536 characters. The job's summary has the whole list.
+          head --bytes 65000 "$RUNNER_TEMP/moved.md" >"$RUNNER_TEMP/body.md"
+          number=$(gh pr list --head "$BRANCH" --json number,isCrossRepository --jq 'map(select(.isCrossRepository | not))[0].number // empty')
+          if [[ -n $number ]]; then
+            gh pr edit "$number" --body-file "$RUNNER_TEMP/body.md"
+          else
+            gh pr create --base "$GITHUB_REF_NAME" --head "$BRANCH" --title "$TITLE" --body-file "$RUNNER_TEMP/body.md"
+          fi

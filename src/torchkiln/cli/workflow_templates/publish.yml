@@ -1,0 +1,148 @@
+# Builds what went stale on hosted runners, then trains in each new image on its row's `gpu_runner` and publishes it.
+name: @NAME@ publish
+
+on:
+  schedule:
+    - cron: "23 3 * * 2"
+  push:
+    branches: @BRANCHES@
+  workflow_dispatch:
+
+permissions: {}
+
+concurrency:
+  group: @NAME@-publish
+  cancel-in-progress: false
+
+env:
+  VERSIONS: @VERSIONS@
+  LOCKS: @LOCKS@
+  TORCHKILN_SOURCE: ${{ vars.TORCHKILN_SOURCE }}
+  # Used only if the file names no `repository`. With -staging after it, likewise for `staging`.
+  TORCHKILN_DEFAULT_REPOSITORY: ghcr.io/${{ github.repository }}
+
+jobs:
+  plan:
+    name: Plan
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    outputs:
+      rows: ${{ steps.plan.outputs.rows }}
+      started: ${{ steps.plan.outputs.started }} # so that {date} is one day in every job
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+      - name: List the rows
+        id: plan
+        run: torchkiln plan --file "$VERSIONS" --github
+      - name: Resolve the rows that have no lock
+        continue-on-error: true # a row that cannot be resolved fails in its own job
+        run: torchkiln lock --file "$VERSIONS"
+      - name: Pack the locks
+        run: |
+          mkdir -p "$LOCKS"
+          tar --create --file "$RUNNER_TEMP/locks.tar" "$LOCKS"
+      - uses: @UPLOAD@
+        with:
+          name: locks
+          path: ${{ runner.temp }}/locks.tar
+          overwrite: true
+          retention-days: 30
+
+  build:
+    name: Build ${{ matrix.row.id }}
+    needs: plan
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    permissions:
+      contents: read
+      packages: write # to stage on GHCR
+    strategy:
+      fail-fast: false
+      matrix:
+        row: ${{ fromJSON(needs.plan.outputs.rows) }}
+    env:
+      SOURCE_DATE_EPOCH: ${{ needs.plan.outputs.started }}
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+        with:
+          builds: true
+          publishes: true
+          dockerhub-username: ${{ secrets.DOCKERHUB_USERNAME }}
+          dockerhub-token: ${{ secrets.DOCKERHUB_TOKEN }}
+      - name: Stage the row, or publish one that needs no GPU runner
+        env:
+          TASK: ${{ matrix.row.task }} # stage or push-all
+          ROW: ${{ matrix.row.id }}
+        run: torchkiln "$TASK" --file "$VERSIONS" --only "$ROW" --locked
+
+  status:
+    name: Status
+    needs: [plan, build]
+    # A row that failed holds back no other.
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+      packages: read # to see what awaits a GPU
+    outputs:
+      rows: ${{ steps.status.outputs.rows }}
+    env:
+      SOURCE_DATE_EPOCH: ${{ needs.plan.outputs.started }}
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+        with:
+          publishes: true
+          dockerhub-username: ${{ secrets.DOCKERHUB_USERNAME }}
+          dockerhub-token: ${{ secrets.DOCKERHUB_TOKEN }}
+      - name: Find the rows that await a GPU
+        id: status
+        run: torchkiln status --file "$VERSIONS" --github
+
+  gpu:
+    name: Gate and publish ${{ matrix.row.id }}
+    needs: [plan, status]
+    # Status fails for a row that has no runner, and still names the others.
+    if: ${{ !cancelled() && needs.status.result != 'skipped' && needs.status.outputs.rows != '[]' }}
+    runs-on: ${{ matrix.row.runner }}
+    timeout-minutes: 120
+    permissions:
+      contents: read
+      packages: write # to publish on GHCR
+    strategy:
+      fail-fast: false
+      matrix:
+        row: ${{ fromJSON(needs.status.outputs.rows) }}
+    env:
+      SOURCE_DATE_EPOCH: ${{ needs.plan.outputs.started }}
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+        with:
+          publishes: true
+          dockerhub-username: ${{ secrets.DOCKERHUB_USERNAME }}
+          dockerhub-token: ${{ secrets.DOCKERHUB_TOKEN }}
+      - name: Train on the GPU, and publish
+        env:
+          ROW: ${{ matrix.row.id }}
+        run: torchkiln push-all --file "$VERSIONS" --only "$ROW" --no-build --require-gpu --prune
+      - name: Forget the logins
+        if: always()
+        run: rm -f "$RUNNER_TEMP/docker/config.json"

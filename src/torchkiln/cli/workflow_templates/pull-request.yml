@@ -1,0 +1,74 @@
+# Builds and inspects the rows that a pull request touches. It has no secrets, uses no GPU and pushes nothing.
+name: @NAME@ pull request
+
+on: pull_request
+
+permissions: {}
+
+concurrency:
+  group: @NAME@-pull-request-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  VERSIONS: @VERSIONS@
+  TORCHKILN_SOURCE: ${{ vars.TORCHKILN_SOURCE }}
+
+jobs:
+  plan:
+    name: Plan
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: read
+    outputs:
+      rows: ${{ steps.plan.outputs.rows }}
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+          fetch-depth: 2 # HEAD is a merge, whose first parent is the target branch
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+      - name: Find the rows that changed
+        id: plan
+        run: torchkiln plan --file "$VERSIONS" --github --since HEAD~1
+
+  inspect:
+    name: Inspect ${{ matrix.row.id }}
+    needs: plan
+    if: needs.plan.outputs.rows != '[]'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    permissions:
+      contents: read
+    strategy:
+      fail-fast: false
+      matrix:
+        row: ${{ fromJSON(needs.plan.outputs.rows) }}
+    steps:
+      - uses: @CHECKOUT@
+        with:
+          persist-credentials: false
+          submodules: recursive
+      - uses: ./.github/actions/@NAME@ # zizmor: ignore[self-repository] actionlint refuses $/
+        with:
+          builds: true
+      - name: Build and inspect
+        env:
+          ROW: ${{ matrix.row.id }}
+        run: torchkiln build --file "$VERSIONS" --only "$ROW" --inspect-only
+
+  # The jobs above have the rows' names, which change. This is the one to require in a branch rule.
+  result:
+    name: @NAME@ result
+    needs: [plan, inspect]
+    if: always()
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    steps:
+      - name: Fail unless every row passed
+        env:
+          PLAN: ${{ needs.plan.result }}
+          ROWS: ${{ needs.plan.outputs.rows }}
+          INSPECT: ${{ needs.inspect.result }}
+        run: test "$PLAN" = success && { test "$INSPECT" = success || test "$ROWS" = '[]'; }

@@ -1,0 +1,87 @@
+name: Set up torchkiln
+description: Installs torchkiln in a job that has checked this repository out.
+
+inputs:
+  builds:
+    description: On a GitHub-hosted runner, make room for images and turn on the containerd store.
+    default: "false"
+  publishes:
+    description: Log in, and take the locks and the repositories that the plan job settled on.
+    default: "false"
+  dockerhub-username:
+    description: For Docker Hub. GHCR takes the job's own token.
+    default: ""
+  dockerhub-token:
+    description: For Docker Hub.
+    default: ""
+
+runs:
+  using: composite
+  steps:
+    - name: Install torchkiln
+      shell: bash
+      env:
+        # A git URL with a commit, a wheel's URL, or a folder of this repository. Never a name: it is not on PyPI.
+        SOURCE: @SOURCE@
+      run: | # zizmor: ignore[github-env] the path is the runner's own
+        source=${SOURCE:-${TORCHKILN_SOURCE:-}}
+        if [[ $source == *://* ]]; then
+          package=("torchkiln[kubernetes] @ $source")
+        elif [[ -n $source && -f $source/pyproject.toml ]]; then
+          package=(--editable "$(realpath "$source")[kubernetes]")
+        else
+          echo "::error::torchkiln is not on PyPI. Set the repository variable TORCHKILN_SOURCE to its URL, as in git+https://github.com/OWNER/torchkiln@COMMIT."
+          exit 2
+        fi
+        python3 -m venv "$RUNNER_TEMP/torchkiln"
+        "$RUNNER_TEMP/torchkiln/bin/pip" install --quiet --disable-pip-version-check "${package[@]}"
+        echo "$RUNNER_TEMP/torchkiln/bin" >>"$GITHUB_PATH"
+
+    # The containerd store asks the registry which layers it has, so a new runner uploads only those that changed.
+    - name: Make room, and turn on the containerd store
+      if: inputs.builds == 'true' && runner.environment == 'github-hosted'
+      shell: bash
+      run: |
+        sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache/CodeQL
+        settings=$(cat /etc/docker/daemon.json 2>/dev/null || echo '{}')
+        jq '.features["containerd-snapshotter"] = true' <<<"$settings" | sudo tee /etc/docker/daemon.json
+        sudo systemctl restart docker
+
+    # The logins go to a folder that the runner empties after each job. The runner's own engine and plugins carry over.
+    - name: Log in
+      if: inputs.publishes == 'true'
+      shell: bash
+      env:
+        GHCR_TOKEN: ${{ github.token }}
+        DOCKERHUB_USERNAME: ${{ inputs.dockerhub-username }}
+        DOCKERHUB_TOKEN: ${{ inputs.dockerhub-token }}
+      run: | # zizmor: ignore[github-env] the path is the runner's own
+        own=${DOCKER_CONFIG:-$HOME/.docker} context=$(docker context show)
+        export DOCKER_CONFIG=$RUNNER_TEMP/docker
+        mkdir -m 700 "$DOCKER_CONFIG"
+        for name in contexts cli-plugins certs.d; do
+          [[ ! -e $own/$name ]] || ln -s "$own/$name" "$DOCKER_CONFIG/$name"
+        done
+        # Without an entry under `auths`, Docker would keep the logins in the machine's keyring.
+        printf '{"currentContext": "%s", "auths": {"ghcr.io": {}}}\n' "$context" >"$DOCKER_CONFIG/config.json"
+        echo "DOCKER_CONFIG=$DOCKER_CONFIG" >>"$GITHUB_ENV"
+        docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GHCR_TOKEN"
+        if [[ -n $DOCKERHUB_USERNAME && -n $DOCKERHUB_TOKEN ]]; then
+          docker login --username "$DOCKERHUB_USERNAME" --password-stdin <<<"$DOCKERHUB_TOKEN"
+        elif [[ -n $DOCKERHUB_USERNAME$DOCKERHUB_TOKEN ]]; then
+          echo "::error::Docker Hub needs both secrets, DOCKERHUB_USERNAME and DOCKERHUB_TOKEN. Only one is set."
+          exit 2
+        fi
+
+    - if: inputs.publishes == 'true'
+      uses: @DOWNLOAD@
+      with:
+        name: locks
+        path: ${{ runner.temp }}
+
+    - name: Take the locks and the repositories
+      if: inputs.publishes == 'true'
+      shell: bash
+      run: |
+        tar --extract --file "$RUNNER_TEMP/locks.tar"
+        torchkiln plan --file "$VERSIONS" --github
