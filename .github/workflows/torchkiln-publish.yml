@@ -5,7 +5,7 @@ on:
   schedule:
     - cron: "23 3 * * 2"
   push:
-    branches: ["main"]
+    branches: ["main", "master"]
   workflow_dispatch:
 
 permissions: {}

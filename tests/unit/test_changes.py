@@ -1,0 +1,136 @@
+"""`plan --since`, on real git repositories."""
+
+import json
+import subprocess
+
+import pytest
+
+from support.project import Project
+from torchkiln.changes import changed_rows
+from torchkiln.image.lock import Lock, Pin, lock_path, request_of
+from torchkiln.matrix import load
+
+VERSIONS = """
+    repository = "127.0.0.1:1/app"
+
+    [[matrix]]
+    name = "own"
+    cuda = "11.7"
+    torch = "2.0.1"
+    dockerfile = "image/Dockerfile"
+
+    [[matrix]]
+    name = "plain"
+    cuda = "11.7"
+    torch = "2.0.0"
+"""
+
+
+def git(folder, *arguments):
+    settings = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
+    subprocess.run(["git", *settings, *map(str, arguments)], cwd=folder, check=True, capture_output=True)
+
+
+def commit(folder):
+    for command in (["init"], ["add", "--all"], ["commit", "--allow-empty", "--message", "Change"]):
+        git(folder, *command)
+
+
+def changed(project, revision="HEAD"):
+    file = project.root / "versions.toml"
+    return [row.id for row in changed_rows(file, load(file), revision)]
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "top" / "my imagés").write("versions.toml", VERSIONS)
+    project.write("image/Dockerfile", "FROM scratch\nCOPY . /\n").write("image/.dockerignore", "notes\n")
+    commit(project.root.parent)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("README.md", []),
+        ("image/notes", []),
+        ("image/payload", ["own"]),
+        ("../.github/workflows/other.yml", []),
+        ("../.github/actions/torchkiln/action.yml", ["own", "plain"]),
+    ],
+)
+def test_a_file_touches_the_rows_that_use_it(project, name, rows):
+    project.write(name, "new")
+    commit(project.root.parent)
+    assert changed(project, "HEAD~1") == rows
+
+
+@pytest.mark.parametrize(
+    ("line", "rows"),
+    [
+        ("# a comment", []),
+        ('tags = "renamed"', []),
+        ('packages = ["torchvision"]', ["plain"]),
+        ('apt = ["git"]', ["plain"]),
+        ('base = "ubuntu:22.04"', ["plain"]),
+        ('test = "true"', ["plain"]),
+        ('target_gpus = "A100"', ["plain"]),
+        ('[[matrix]]\nname = "new"\ncuda = "12.8"\ntorch = "2.8.0"', ["new"]),
+    ],
+)
+def test_a_setting_touches_its_own_row(project, line, rows):
+    project.edit("versions.toml", 'torch = "2.0.0"', f'torch = "2.0.0"\n{line}')
+    assert changed(project) == rows
+
+
+def test_a_moved_pin_and_a_damaged_lock_touch_their_row(project):
+    row = load(project.root / "versions.toml")[1]
+    name = lock_path(row).relative_to(row.root)
+    project.write(name, str(Lock(request_of(row), (Pin("torch", "2.0.0", ("a" * 64,)),))))
+    commit(project.root.parent)
+    assert changed(project) == []
+    project.edit(name, "a" * 64, "b" * 64)
+    assert changed(project) == ["plain"]
+    project.write(name, "damaged")
+    commit(project.root.parent)
+    assert changed(project) == ["plain"]
+
+
+def test_every_row_is_new_after_a_broken_file(project):
+    project.write("versions.toml", "[[matrix")
+    commit(project.root.parent)
+    project.write("versions.toml", VERSIONS)
+    assert changed(project) == ["own", "plain"]
+
+
+def test_a_branch_in_the_tags_touches_nothing(project):
+    project.edit("versions.toml", 'name = "own"', 'name = "own"\ntags = "{branch}-{sha}"')
+    commit(project.root.parent)
+    commit(project.root.parent)
+    assert changed(project, "HEAD~1") == []
+
+
+def test_a_submodule_touches_its_row_only_when_it_moves(project, tmp_path):
+    commit(Project(tmp_path / "library").write("code", "old").root)
+    git(project.root, "submodule", "add", tmp_path / "library", "image/library")
+    commit(project.root.parent)
+    assert changed(project) == []
+    commit(project.write("image/library/code", "new").root / "image/library")
+    assert changed(project) == ["own"]
+
+
+def test_the_output_on_a_shallow_detached_clone(project, tmp_path):
+    commit(project.root.parent)
+    commit(project.write("image/payload", "new").root.parent)
+    git(tmp_path, "clone", "--depth=2", project.root.parent.as_uri(), "clone")
+    git(tmp_path / "clone", "checkout", "--detach")
+    clone, output = Project(tmp_path / "clone" / project.root.name), tmp_path / "output"
+    clone.run("plan", "--github", "--since", "HEAD~1", GITHUB_OUTPUT=str(output)).expect(0)
+    assert f"rows={json.dumps([{'id': 'own', 'task': 'stage'}])}\n" in output.read_text()
+    assert "No row differs from HEAD." in clone.run("plan", "--since", "HEAD").expect(0).out
+    assert "fetch-depth" in clone.run("plan", "--since", "HEAD~2").expect(2).err
+
+
+def test_outside_git_it_says_so(tmp_path):
+    project = Project(tmp_path).write("versions.toml", '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n')
+    assert "needs a git repository" in project.run("plan", "--since", "main").expect(2).err

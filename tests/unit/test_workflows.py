@@ -1,0 +1,296 @@
+"""The workflow files, what `plan --github` tells them, and their own shell steps."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.project import Project
+from torchkiln.cli.planning import show_plan
+from torchkiln.cli.terminal import Terminal
+from torchkiln.cli.workflows import ACTIONS, pinned_source, render, workflow_files
+from torchkiln.errors import ConfigError
+from torchkiln.matrix import load
+
+ROOT = Path(__file__).resolve().parents[2]
+LINTERS = Path("/var/tmp/torchkiln-tools/actionlint")
+OWN = sorted((ROOT / ".github").rglob("*.yml"))
+ROW = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+
+def git(folder, *arguments):
+    command = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def steps_of(path):
+    document = yaml.safe_load(path.read_text("utf-8"))
+    return [step for job in document.get("jobs", {"": document.get("runs")}).values() for step in job["steps"]]
+
+
+# The files
+
+
+def test_this_repository_has_the_files_that_init_writes():
+    """After a change to a template, delete them and run `torchkiln init --github`."""
+    publish = (ROOT / ".github/workflows/torchkiln-publish.yml").read_text("utf-8")
+    branches = json.loads(re.search("branches: (.*)", publish)[1])
+    for name, text in render(Path("versions.toml"), ".", branches).items():
+        assert (ROOT / name).read_text("utf-8") == text, name
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    """A user's repository with two matrices."""
+    project = Project(tmp_path_factory.mktemp("user"))
+    git(project.root, "init")
+    project.run("init", "--github").expect(0)
+    project.run("init", "--github", "--file", "my imagés/gpu: 'new'.toml").expect(0)
+    return project.root
+
+
+@pytest.mark.parametrize("whose", ["own", "generated"])
+def test_actionlint_and_zizmor_pass(whose, generated):
+    subprocess.run([ROOT / "scripts/conda-forge", LINTERS, "actionlint", "shellcheck"], check=True)
+    root = ROOT if whose == "own" else generated
+    path = os.pathsep.join([str(LINTERS / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def lint(*command, text=None):
+        done = subprocess.run(command, cwd=root, env={"PATH": path}, input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    lint("actionlint", *root.glob(".github/workflows/*.yml"))
+    lint("zizmor", "--offline", "--persona=pedantic", "--strict-collection", *root.glob(".github/**/*.yml"))
+    for action in root.glob(".github/actions/*/action.yml"):  # actionlint does not read their scripts
+        for step in steps_of(action):
+            lint("shellcheck", "--shell=bash", "-", text=step.get("run", ""))
+
+
+@pytest.mark.parametrize("path", OWN, ids=lambda path: path.name)
+def test_actions_are_pinned_and_scripts_hold_no_expression(path):
+    for step in steps_of(path):
+        assert "${{" not in step.get("run", "")
+        if not step.get("uses", "./").startswith("./"):
+            assert step["uses"] in [pin.split()[0] for pin in ACTIONS.values()]
+
+
+def test_a_pull_request_gets_no_secret_no_write_and_no_gpu():
+    text = (ROOT / ".github/workflows/torchkiln-pull-request.yml").read_text("utf-8")
+    assert not re.search(r"secrets\.|write|publishes", text)
+    assert {job["runs-on"] for job in yaml.safe_load(text)["jobs"].values()} == {"ubuntu-24.04"}
+
+
+def test_each_matrix_has_its_own_files_at_the_top(generated):
+    assert not (generated / "my imagés/.github").exists()
+    found = [yaml.safe_load(path.read_text("utf-8")) for path in generated.glob(".github/workflows/*.yml")]
+    assert len({workflow["concurrency"]["group"] for workflow in found}) == 6
+    assert {workflow["env"]["VERSIONS"] for workflow in found} == {"./versions.toml", "./my imagés/gpu: 'new'.toml"}
+    assert {workflow["env"].get("LOCKS") for workflow in found} == {None, "./locks", "./my imagés/locks"}
+
+
+def test_it_publishes_from_the_default_branch(tmp_path):
+    git(tmp_path, "init")
+    git(tmp_path, "symbolic-ref", "refs/remotes/origin/HEAD", "refs/remotes/origin/trunk")
+    files = workflow_files(tmp_path / "versions.toml")
+    assert 'branches: ["trunk"]' in files[".github/workflows/torchkiln-publish.yml"]
+
+
+def test_a_path_is_never_an_expression(tmp_path):
+    with pytest.raises(ConfigError, match="as an expression"):
+        workflow_files(tmp_path / "${{ x }}.toml")
+
+
+@pytest.mark.parametrize(
+    ("url", "more", "source"),
+    [
+        ("https://example.com/a/kiln.git", {}, f"git+https://example.com/a/kiln.git@{COMMIT}"),
+        ("https://me:hunter2@example.com:8443/kiln?token=x", {}, f"git+https://example.com:8443/kiln@{COMMIT}"),
+        ("ssh://git@example.com:2222/kiln", {}, f"git+https://example.com/kiln@{COMMIT}"),
+        ("https://example.com/all", {"subdirectory": "k"}, f"git+https://example.com/all@{COMMIT}#subdirectory=k"),
+        ("file:///home/me/kiln", {}, ""),
+        ("https://example.com/kiln.whl", {"vcs_info": None}, ""),
+    ],
+)
+def test_the_source_is_a_commit_without_a_login(url, more, source):
+    record = {"url": url, "vcs_info": {"vcs": "git", "commit_id": COMMIT, "requested_revision": "main"}, **more}
+    assert pinned_source(json.dumps(record)) == source
+
+
+# plan --github
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """Gives the jobs for a file, and the variables that the later steps get."""
+    monkeypatch.setenv("TORCHKILN_DEFAULT_REPOSITORY", "ghcr.io/Acme/App")
+    for name in ("ENV", "OUTPUT"):
+        monkeypatch.setenv(f"GITHUB_{name}", str(tmp_path / name))
+        (tmp_path / name).touch()
+
+    def run(text):
+        file = Project(tmp_path).write("versions.toml", text).root / "versions.toml"
+        show_plan(Terminal(), file, load(file), "", True)
+        outputs, env = (
+            dict(re.findall(r"(?m)^(\w+)=(.*)", (tmp_path / name).read_text())) for name in ("OUTPUT", "ENV")
+        )
+        return json.loads(outputs["rows"]), env
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables"),
+    [
+        ("", {"TORCHKILN_REPOSITORY": "ghcr.io/acme/app", "TORCHKILN_STAGING": "ghcr.io/acme/app-staging"}),
+        ('repository = "mine/app"', {"TORCHKILN_STAGING": "ghcr.io/acme/app-staging"}),
+        ('staging = "mine/waiting"', {"TORCHKILN_REPOSITORY": "ghcr.io/acme/app"}),
+        ('repository = "mine/app"\nstaging = "mine/waiting"', {}),
+        ('repository = "mine/app"\nallow_cpu = true', {}),
+    ],
+)
+def test_a_default_fills_only_what_the_file_leaves_out(plan, settings, variables):
+    assert plan(ROW + settings)[1] == variables
+
+
+@pytest.mark.parametrize("key", ["repository", "staging"])
+def test_a_default_never_replaces_another_rows_setting(plan, key):
+    with pytest.raises(ConfigError, match=f"Set `{key}`"):
+        plan(f'{ROW}{key} = "mine/app"\n{ROW.replace("2.0.0", "2.0.1")}')
+
+
+def test_an_empty_repository_is_an_error_despite_the_default(plan, monkeypatch):
+    monkeypatch.setenv("TORCHKILN_REPOSITORY", "")
+    with pytest.raises(ConfigError, match="set, but empty"):
+        plan(ROW)
+
+
+@pytest.mark.parametrize(("default", "message"), [("", "never uses the embedded"), ("ghcr.io/a/.b", "not a repos")])
+def test_without_a_usable_default_it_asks_for_a_repository(plan, monkeypatch, default, message):
+    monkeypatch.setenv("TORCHKILN_DEFAULT_REPOSITORY", default)
+    with pytest.raises(ConfigError, match=message):
+        plan(ROW)
+
+
+@pytest.mark.parametrize(
+    ("text", "task"),
+    [
+        (ROW, "stage"),
+        (ROW + "allow_cpu = true", "push-all"),
+        (ROW + 'allow_cpu = true\ngpu_runner = "gpu"', "stage"),
+        (ROW.replace("11.7", "cpu"), "push-all"),
+        (ROW.replace("11.7", "cpu") + 'runner = "kubernetes"\nstaging = "mine/waiting"', "stage"),
+        ('[[matrix]]\ncuda = "12.8"\nflavor = "manylinux"\nbase = "builder"', "push-all"),
+    ],
+)
+def test_only_rows_that_need_no_gpu_runner_publish_from_a_hosted_one(plan, text, task):
+    assert [job["task"] for job in plan(text)[0]] == [task]
+
+
+# The shell steps, with stand-ins for the programs that would reach another host
+
+
+class Shell:
+    def __init__(self, folder):
+        self.project = Project(folder / "checkout")
+        self.temp = Project(folder / "temp")
+        self.calls = folder / "temp/calls"
+        self.calls.touch()
+
+    def stand_in(self, program, script=""):
+        self.temp.write(program, f'#!/bin/bash\necho "${{0##*/}} $*" >>"{self.calls}"\n{script}\n')
+        (self.temp.root / program).chmod(0o755)
+
+    def run(self, name, **env):
+        (script,) = [step["run"] for path in OWN for step in steps_of(path) if step.get("name") == name]
+        temp = self.temp.root
+        env |= {"PATH": f"{temp}/bin:{os.defpath}", "HOME": temp / "home", "RUNNER_TEMP": temp}
+        env |= {"GITHUB_ENV": temp / "env", "GITHUB_PATH": temp / "path"}
+        command = [shutil.which("bash"), "-eo", "pipefail", "-c", script]
+        return subprocess.run(command, cwd=self.project.root, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pinned", "variable", "installed"),
+    [
+        ("git+https://example.com/a@1", "git+https://example.com/b@2", " @ git+https://example.com/a@1"),
+        ("", "git+https://example.com/b@2", " @ git+https://example.com/b@2"),
+        (".", "", "checkout[kubernetes]"),
+        ("", "", None),
+        ("", "torchkiln", None),
+    ],
+)
+def test_torchkiln_is_never_installed_by_name(shell, pinned, variable, installed):
+    shell.project.write("pyproject.toml", "")
+    shell.stand_in("bin/python3")
+    shell.stand_in("torchkiln/bin/pip")
+    done = shell.run("Install torchkiln", SOURCE=pinned, TORCHKILN_SOURCE=variable)
+    if installed:
+        assert done.returncode == 0 and shell.calls.read_text().endswith(f"{installed}\n")
+    else:
+        assert done.returncode == 2 and "TORCHKILN_SOURCE" in done.stdout and not shell.calls.read_text()
+
+
+@pytest.mark.parametrize(("user", "token", "logins", "code"), [("", "", 1, 0), ("me", "s3", 2, 0), ("me", "", 1, 2)])
+def test_logins_stay_in_the_jobs_own_folder(shell, user, token, logins, code):
+    shell.temp.write("home/.docker/config.json", "{}").write("home/.docker/contexts/rootless", "")
+    shell.stand_in("bin/docker", 'if [[ $1 == login ]]; then cat >>"$DOCKER_CONFIG/logins"; else echo rootless; fi')
+    done = shell.run("Log in", GITHUB_ACTOR="me", GHCR_TOKEN="s3", DOCKERHUB_USERNAME=user, DOCKERHUB_TOKEN=token)
+    assert done.returncode == code
+    config = shell.temp.root / "docker"
+    assert (config / "logins").read_text() == "s3\n" * logins
+    assert "s3" not in shell.calls.read_text() + done.stdout + done.stderr
+    assert json.loads((config / "config.json").read_text())["currentContext"] == "rootless"
+    assert (config / "contexts/rootless").exists()
+    assert (shell.temp.root / "env").read_text() == f"DOCKER_CONFIG={config}\n"
+    assert shell.run("Forget the logins").returncode == 0
+    assert not (config / "config.json").exists()
+    assert (shell.temp.root / "home/.docker/config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("pins", "open_one", "call"), [("old", "", None), ("new", "", "create"), ("new", "7", "edit 7")]
+)
+def test_an_upgrade_is_one_pull_request(shell, tmp_path, pins, open_one, call):
+    checkout = shell.project.write("locks/row.txt", "old").root
+    git(tmp_path, "init", "--bare", "origin")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Start"], ["remote", "add", "origin", "../origin"]):
+        git(checkout, *command)
+    shell.temp.write("locks/row.txt", pins).write("stray", "").write("moved.md", "moved\n" * 20_000)
+    subprocess.run(["tar", "-cf", "locks.tar", "./locks", "./stray"], cwd=shell.temp.root, check=True)
+    shell.stand_in("bin/gh", f"[[ $2 != list ]] || echo {open_one}")
+    done = shell.run("Open or update the pull request", LOCKS="./locks", BRANCH="up", TITLE="Up", GITHUB_REF_NAME="x")
+    assert done.returncode == 0, done.stderr
+    assert not (checkout / "stray").exists()
+    if call:
+        assert git(tmp_path / "origin", "show", "up:locks/row.txt") == "new"
+        assert shell.calls.read_text().splitlines()[-1].startswith(f"gh pr {call} ")
+        assert 0 < (shell.temp.root / "body.md").stat().st_size < 65_536
+    else:
+        assert not shell.calls.read_text() and not git(tmp_path / "origin", "branch")
+
+
+@pytest.mark.parametrize(
+    ("planned", "rows", "inspected", "passes"),
+    [
+        ("success", "[{}]", "success", True),
+        ("success", "[]", "skipped", True),
+        ("success", "[{}]", "failure", False),
+        ("success", "", "skipped", False),
+        ("failure", "[]", "skipped", False),
+    ],
+)
+def test_a_pull_request_passes_only_if_its_rows_did(shell, planned, rows, inspected, passes):
+    done = shell.run("Fail unless every row passed", PLAN=planned, ROWS=rows, INSPECT=inspected)
+    assert (done.returncode == 0) == passes
