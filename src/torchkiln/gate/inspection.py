@@ -1,7 +1,6 @@
 """Inspection: the probe collects facts inside an image, and the checks judge them outside."""
 
 import io
-import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -122,19 +121,13 @@ def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
     attempts = []
     for each in benches:
         for python in PYTHONS:
-            attempt = _run_probe(replace(each, python=_command(python, each)), claims)
+            attempt = _run_probe(replace(each, python=(python,)), claims)
             if attempt.facts and attempt.facts.torch and attempt.facts.torch.imported:
                 return attempt
             attempts.append(attempt)
             if attempt.outcome.exit_code is None or (attempt.facts and attempt.facts.torch):
                 break  # `python3` would be the same Python
     return max(attempts, key=lambda attempt: attempt.reach)
-
-
-def _command(python: str, bench: Bench) -> tuple[str, ...]:
-    if bench.through_entrypoint and re.fullmatch("-[a-z]*c", bench.image.entrypoint[-1]):
-        return f'exec {python} "$@"', python  # `bash -lc` takes a script, then its name, then its arguments
-    return (python,)
 
 
 def _run_probe(bench: Bench, claims: Claims) -> _Attempt:
