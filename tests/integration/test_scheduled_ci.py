@@ -169,7 +169,10 @@ class GitHub:
 
 
 @pytest.fixture
-def github(tmp_path, registry_address, second_engine):
+def github(tmp_path, registry_address, second_engine, monkeypatch):
+    # Some fifty processes start here, and would each compile torchkiln and its libraries again.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path.parent / "bytecode"))
     return lambda settings="": GitHub(tmp_path, registry_address, second_engine, settings)
 
 
