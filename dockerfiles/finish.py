@@ -32,6 +32,9 @@ def complete_toolkit() -> None:
         home = nvcc.parents[1]
         link(PREFIX / "cuda", home)
         link(home / "lib64", Path("lib"))
+        for pattern in ("cudnn/include/*.h", "cudnn/lib/lib*.so.*", "nccl/include/*", "nccl/lib/lib*.so.*"):
+            for file in sorted(SITE.glob(f"nvidia/{pattern}")):
+                link(home / file.parent.name / file.name, file)
         for library in sorted(home.glob("lib/lib*.so.*")):
             link(library.with_name(library.name.partition(".so.")[0] + ".so"), Path(library.name))
 

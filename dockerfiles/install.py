@@ -9,6 +9,7 @@ from __future__ import annotations
 import compileall
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -67,7 +68,7 @@ def main(kind: str, pin: str = "", variant: str | None = None) -> None:
     install(variant)
     settle(FILES)  # before compiling, as bytecode records its source's time
     # Some packages ship files that do not compile, on purpose. pip passes over those too.
-    compileall.compile_dir(f"{FILES}{SITE}", ddir=SITE, quiet=2, workers=0)
+    compileall.compile_dir(f"{FILES}{SITE}", ddir=SITE, rx=re.compile("/tests/"), quiet=2, workers=0)
     if kind == "large":
         # Bytecode differs between builds of one Python, and must not take the libraries' layer with it.
         for cache in list(FILES.rglob("__pycache__")):

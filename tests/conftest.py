@@ -1,9 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
-from support.project import unique
+from support.project import Project, unique
 from support.registries import registry
 from support.sandbox import sandbox
 from torchkiln.engine import connect
@@ -15,11 +16,13 @@ ROOT = Path(__file__).resolve().parents[1]
 def clean_environment(tmp_path_factory):
     """The user's own repositories, state and CI files stay out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("REPOSITORY", "STAGING", "GPU", "TORCH_INDEX", "REGISTRY_PORT"):
+        for name in ("REPOSITORY", "STAGING", "GPU", "TORCH_INDEX", "REGISTRY_PORT", "KUBERNETES_WAIT"):
             patch.delenv(f"TORCHKILN_{name}", raising=False)
         for name in [name for name in os.environ if name.startswith("GITHUB_")]:
             patch.delenv(name)
         patch.setenv("TORCHKILN_STATE", str(tmp_path_factory.mktemp("state")))
+        # The tests start torchkiln hundreds of times, and each would compile it again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 
@@ -54,6 +57,14 @@ def second_engine():
 
 
 @pytest.fixture(scope="session")
-def torch_image(engine):
+def shipped(tmp_path_factory, engine):
+    """A copy of the shipped matrix, with one state for the whole run, so that its real image is gated once."""
+    project = Project(tmp_path_factory.mktemp("shipped"), {"TORCHKILN_STATE": str(tmp_path_factory.mktemp("state"))})
+    shutil.copytree(ROOT / "locks", project.root / "locks")
+    return project.write("versions.toml", (ROOT / "versions.toml").read_text())
+
+
+@pytest.fixture(scope="session")
+def torch_image(shipped):
     """The local name of the one real image that the tests share: torch 2.0.0, CUDA 11.7, with torchvision."""
-    return "real:2.0.0"
+    return shipped.run("build", "--only", "cuda11.7", "--locked", "--allow-cpu", "--json").expect(0).row["image"]

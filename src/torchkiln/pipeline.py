@@ -1,7 +1,7 @@
 """Row → Lock → Image → Verdict → Receipt → tags. Only this module knows that order."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +14,7 @@ from torchkiln.files import state_dir
 from torchkiln.gate.devices import choose
 from torchkiln.gate.docker_runner import remove_leftovers, subject_of
 from torchkiln.gate.gate import gate_id, run_gate
-from torchkiln.gate.runner import Gpus, NoGpu, Runner
+from torchkiln.gate.runner import Gpus, NoGpu, Runner, Subject
 from torchkiln.image.blueprint import Blueprint, blueprint_of
 from torchkiln.image.build import build_image, remove_dead_folders
 from torchkiln.image.buildx import local_name
@@ -132,7 +132,8 @@ class _RowRun:
                 repository.check_push()
             if self.result.action == "build":
                 self._build(expired=survey.stale.expired)
-            if self.on_cluster and not self.result.passed:
+            if self.on_cluster and not self.result.passed and not self.image.remote:
+                self._run_gate(self.services.docker_runner(self.row), self._local_subject(), None)  # as `stage` does
                 self._upload()
 
     def finish(self) -> None:
@@ -259,23 +260,24 @@ class _RowRun:
     def _gate(self) -> None:
         if self.result.action == "retest":
             self.progress.note(f"Testing the image that exists, as {self.result.reason}.")
-        if self.on_cluster:
-            subject = self._upload().subject
-        else:
-            subject = subject_of(self.services.engine, self.image.local_id or self._download())
-        claims, device = self.row.claims, self._device if self.trains else None
-        verdict = run_gate(
-            self._runner, subject, claims, device=device, timeout=self.row.timeout, progress=self.progress
-        )
+        subject = self._upload().subject if self.on_cluster else self._local_subject()
+        self._run_gate(self._runner, subject, self._device if self.trains else None)
+
+    def _local_subject(self) -> Subject:
+        return subject_of(self.services.engine, self.image.local_id or self._download())
+
+    def _run_gate(self, runner: Runner, subject: Subject, device: Callable[[Claims], Gpus | NoGpu] | None) -> None:
+        claims = self.row.claims
+        verdict = run_gate(runner, subject, claims, device=device, timeout=self.row.timeout, progress=self.progress)
         self.result.findings = verdict.findings
-        if self.trains or not verdict.passed:
+        if device or not verdict.passed:
             self.image = replace(self.image, receipt=self.image.receipt.after(verdict, self._gate_id, claims.needs_gpu))
             for image_id in self.image.ids:
                 save_local_receipt(image_id, self.image.receipt)
         if not verdict.passed:
             self._cancel_passes()
             raise ImageError(verdict.failure, verdict.hint, output=verdict.output)
-        self.result.passed = self.image.receipt.best(self._gate_id) if self.trains else None
+        self.result.passed = self.image.receipt.best(self._gate_id) if device else None
 
     def _cancel_passes(self) -> None:
         remote = self.image.remote

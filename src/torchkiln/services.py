@@ -78,8 +78,10 @@ class Services:
             return self.docker_runner(row)
         from torchkiln.gate.kubernetes_runner import KubernetesRunner  # an optional extra
 
-        self._cluster_runners.append(KubernetesRunner(row.kubernetes, progress))
-        return self._cluster_runners[-1]
+        runner = KubernetesRunner(row.kubernetes, progress)
+        self._cluster_runners.append(runner)
+        runner.check()
+        return runner
 
     def require_reachable(self, names: list[str]) -> None:
         remote = [name for name in names if not is_loopback(split_repository(name)[0])]

@@ -11,12 +11,13 @@ import subprocess
 import sys
 from dataclasses import replace
 
-from torchkiln import pipeline
+from torchkiln import pipeline, retry
 from torchkiln.cli.program import main
 from torchkiln.gate import gate
 from torchkiln.gate.docker_runner import DockerRunner
 from torchkiln.gate.inspection import Contents
 from torchkiln.gate.runner import Gpus
+from torchkiln.image import build
 from torchkiln.publish import tags
 from torchkiln.publish.registry import Repository
 
@@ -54,12 +55,13 @@ def hook(owner, name, hooks):
 
 
 if __name__ == "__main__":
+    retry.PAUSES = tuple(pause / 20 for pause in retry.PAUSES)  # as many tries, without the wait
     if os.environ.get("DOUBLE_GATE"):
         pipeline.run_gate = small_gate
     if os.environ.get("DOUBLE_GPU"):
         pretend_card()
     hooks = json.loads(os.environ.get("DOUBLE_HOOKS", "{}"))
-    owners = {"store_receipt": tags, "put_manifest": Repository}
+    owners = {"prepare": build, "store_receipt": tags, "put_manifest": Repository}
     for name in {key.partition(":")[2] for key in hooks}:
         hook(owners.get(name, pipeline), name, hooks)
     main()

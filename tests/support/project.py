@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -69,6 +70,8 @@ class Project:
         has_double = hooks or any(env.get(name) for name in ("DOUBLE_GATE", "DOUBLE_GPU"))
         program = [str(DOUBLED)] if has_double else ["-m", "torchkiln"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         return subprocess.Popen([sys.executable, *program, *arguments], cwd=self.root, env=env, text=True, **pipes)
 
     def run(self, *arguments, **options):

@@ -79,7 +79,9 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(answer, tls=None):
     """Yields the address of a loopback server that calls `answer(handler)` for every request."""
-    methods = {f"do_{method}": answer for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")}
+    methods = {
+        f"do_{method}": lambda handler: answer(handler) for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+    }
     server = ThreadingHTTPServer(("127.0.0.1", 0), type("Answering", (Handler,), methods))
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

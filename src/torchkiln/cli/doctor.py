@@ -12,7 +12,7 @@ from torchkiln.gate.runner import Gpus, NoGpu
 from torchkiln.image.buildx import buildx
 from torchkiln.image.lock import current_lock
 from torchkiln.matrix.row import Row
-from torchkiln.progress import size_text
+from torchkiln.progress import Progress, size_text
 from torchkiln.results import exit_code
 from torchkiln.services import SANDBOX_LABEL, Services
 
@@ -39,6 +39,10 @@ def examine(terminal: Terminal, read_rows: Callable[[], Sequence[Row]]) -> int:
         ):
             with doctor.checking("registry"):
                 doctor.registry(name)
+    for row in {row.kubernetes: row for row in rows if row.runner == "kubernetes"}.values():
+        with doctor.checking("cluster"):
+            doctor.services.runner(row, Progress())
+            doctor.report("cluster", "ok", f"takes the gate's Jobs, as for {row.id}")
     terminal.document({"checks": doctor.checks, "testable": doctor.testable})
     return exit_code(doctor.errors)
 

@@ -23,7 +23,7 @@ class _Program(Program):
     def parse_tasks(self) -> None:
         try:
             super().parse_tasks()
-        except ParseError:  # invoke would exit with 1, which here means that an image failed
+        except ParseError as error:  # invoke would exit with 1, which here means that an image failed
             raise Exit(code=guarded(partial(self._refuse, error), json="--json" in sys.argv)) from None
 
     def _refuse(self, error: ParseError, _: Terminal) -> int:

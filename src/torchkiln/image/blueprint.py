@@ -75,7 +75,7 @@ def blueprint_of(row: Row, lock: Lock | None) -> Blueprint:
         "lock": _digest(pin_files),
         "Dockerfile": _digest([steps, tools]),
         "settings": _digest(arguments),
-        "context": context_digest(own.context, ignore) if own else "",
+        "context": context_digest(own, ignore) if own else "",
     }
     return Blueprint(row, dockerfile, tools | pin_files, arguments, ignore, pins, parts)
 
@@ -92,7 +92,7 @@ def stage_label(pin: Pin) -> str:
 
 
 def _is_large(pin: Pin) -> bool:
-    return pin.size >= LARGE_WHEEL or pin.name in LAST or (not pin.size and pin.name.startswith("nvidia-"))
+    return pin.size >= LARGE_WHEEL or pin.name in LAST or (pin.name.startswith("nvidia-") and not pin.size)
 
 
 def _digest(value: object) -> str:

@@ -28,12 +28,14 @@ def ignore_patterns(row: Row, own: OwnDockerfile, dockerfile: str) -> tuple[str,
     return tuple(patterns)
 
 
-def context_digest(context: Path, patterns: tuple[str, ...]) -> str:
+def context_digest(own: OwnDockerfile, patterns: tuple[str, ...]) -> str:
     """Of names, contents, links and the executable bit: what two clones of one commit agree on."""
     hasher = hashlib.sha256()
     try:
-        for name in context_files(context, patterns):
-            hasher.update(os.fsencode(f"{name}\0{_content(context / name)}\0"))
+        for name in context_files(own.context, patterns):
+            path = own.context / name
+            # The Dockerfile is a part of the recipe already.
+            hasher.update(os.fsencode(f"{name}\0{'' if path == own.path else _content(path)}\0"))
     except OSError as error:
         advice = "Make it readable, or list it in .dockerignore."
         raise ConfigError(f"Cannot read {error.filename} in the build context: {error.strerror}.", advice) from error

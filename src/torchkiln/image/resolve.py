@@ -81,7 +81,7 @@ def _requirements(row: Row) -> list[str]:
     if row.flavor == "devel":
         wanted.append("ninja")
     if has_toolkit_wheels(row):
-        wanted.append(f"cuda-toolkit[nvcc,cccl,crt,nvvm]=={row.cuda}.*")
+        wanted.append(f"cuda-toolkit[nvcc,cccl,crt,nvvm,curand,profiler]=={row.cuda}.*")
     return wanted
 
 

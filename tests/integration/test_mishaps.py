@@ -1,0 +1,142 @@
+"""Registries that fail, runs that are killed, runs that meet, and full disks."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.project import Ran, digest_in, finish, receipt_of, small_project, tags_in, unique
+from support.registries import free_port, proxy
+
+
+@pytest.fixture
+def project(tmp_path, repository):
+    project = small_project(tmp_path / "project", repository)
+    yield project
+    project.run("clean", "--file", "versions.toml")
+
+
+def test_passing_faults_are_retried(project, repository):
+    host, _, name = repository.partition("/")
+    faults = {"HEAD manifests": [503, 429, "drop"], "PUT manifests": [502, "drop"], "GET manifests": [404, 404]}
+    faults |= {"PUT blobs": ["drop", 503], "GET blobs": [500]}
+
+    def fault(handler):
+        left = faults.get(f"{handler.command} {handler.path.removeprefix(f'/v2/{name}/').split('/')[0]}")
+        return left.pop(0) if left else None
+
+    with proxy(host, fault) as address:
+        row = project.run("push-all", "--json", TORCHKILN_REPOSITORY=f"{address}/{name}").expect(0).row
+    assert not any(faults.values())
+    assert digest_in(repository, "one") == row["digest"]
+
+
+def test_a_registry_that_cannot_be_read_never_means_unpublished(project, repository):
+    no_build = {"before:build_image": "false"}
+    requests = []
+    for status, most_tries in ((503, 7), (403, 1)):
+        requests.clear()
+
+        def fault(handler, status=status):
+            return requests.append(handler.path) or status if "manifests" in handler.path else None
+
+        with proxy(repository.partition("/")[0], fault) as address:
+            project.run("push-all", TORCHKILN_REPOSITORY=f"{address}/x", hooks=no_build).expect(4)
+        assert len(requests) == most_tries
+    ran = project.run("push-all", TORCHKILN_REPOSITORY=f"127.0.0.1:{free_port()}/x", hooks=no_build).expect(4)
+    assert "does not answer" in ran.err
+
+
+def test_a_registry_that_dies_mid_push_moves_no_tag_and_the_next_run_finishes(project, repository):
+    host, _, name = repository.partition("/")
+    old = project.run("push-all", "--json").expect(0).row["digest"]
+    project.write("image/payload", unique())
+    dead = []
+
+    def fault(handler):
+        if handler.command == "PUT" and "manifests" in handler.path:
+            dead.append(True)
+        return "drop" if dead else None
+
+    with proxy(host, fault) as address:
+        project.run("push-all", TORCHKILN_REPOSITORY=f"{address}/{name}").expect(4)
+    assert digest_in(repository, "one") == old
+    row = project.run("push-all", "--json").expect(0).row
+    assert (row["action"], row["moved"]) == ("retag", {f"{repository}:one": old})
+
+
+KILL_POINTS = [
+    "after:prepare",
+    "after:build_image",
+    "after:run_gate",
+    "after:push",
+    "after:store_receipt",
+    "after:put_manifest",
+]
+
+
+@pytest.mark.parametrize("point", KILL_POINTS)
+def test_kill_9_leaves_each_tag_old_or_tested_and_the_next_run_finishes(project, repository, point):
+    project.edit("versions.toml", '"one"', '["one", "two"]')
+    old = project.run("push-all", "--json").expect(0).row["digest"]
+    project.write("image/payload", unique())
+    # For put_manifest, the first is the receipt and the second a tag.
+    kill = "test -e once && kill -9 $PPID; touch once" if point.endswith("put_manifest") else "kill -9 $PPID"
+    assert project.run("push-all", hooks={point: kill}).code == -signal.SIGKILL
+    held = [digest_in(repository, tag) for tag in ("one", "two")]
+    assert (held[0] != old, held[1] != old) == (point.endswith("put_manifest"), False)
+    assert receipt_of(repository, "one")["passes"]
+
+    new = project.run("push-all", "--json").expect(0).row["digest"]
+    assert digest_in(repository, "one") == digest_in(repository, "two") == new != old
+    assert list(Path(os.environ["TORCHKILN_STATE"], "builds").iterdir()) == []
+    assert project.docker("images", "--quiet", repository) == ""
+
+
+def test_two_runs_at_once_do_the_work_once(project, repository):
+    runs = [project.start("push-all", "--json") for _ in range(2)]
+    rows = [finish(run).expect(0).row for run in runs]
+    assert sorted(row["action"] for row in rows) == ["build", "nothing"]
+    assert {row["digest"] for row in rows} == {digest_in(repository, "one")}
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_an_interrupted_run_exits_with_130(project, repository, name):
+    ran = project.run("push-all", "--json", hooks={"after:build_image": f"kill -{name} $PPID"}).expect(130)
+    assert ran.json["error"]["exit_code"] == 130
+    assert tags_in(repository) == set()
+
+
+def test_a_disk_that_fills_during_the_build_is_the_machines_fault(project, repository):
+    step = "RUN --mount=type=tmpfs,target=/small,size=1m head -c 2M /dev/zero >/small/file"
+    project.write("image/Dockerfile", f"FROM debian:bookworm-slim\n{step}\n")
+    assert "disk is full" in project.run("push-all").expect(3).err
+    assert tags_in(repository) == set()
+
+
+def test_a_full_disk_under_the_state_loses_nothing(project, repository, tmp_path):
+    old = project.run("push-all", "--json").expect(0).row["digest"]
+    project.write("image/payload", unique())
+    (tmp_path / "small").mkdir()
+    script = 'mount -t tmpfs -o size=4k none "$TORCHKILN_STATE" && echo >"$TORCHKILN_STATE/full" && exec "$@"'
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "-",
+        sys.executable,
+        "-m",
+        "torchkiln",
+        "push-all",
+    ]
+    env = {**os.environ, "TORCHKILN_STATE": str(tmp_path / "small")}
+    done = subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True)
+    assert "No space left" in Ran(done.returncode, done.stdout, done.stderr).expect(3).err
+    assert digest_in(repository, "one") == old
+    assert project.run("push-all", "--json").expect(0).row["digest"] != old

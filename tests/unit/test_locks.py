@@ -1,0 +1,108 @@
+"""Locks, through the real uv and a loopback index."""
+
+import hashlib
+import os
+
+import pytest
+
+from support.index import only_index, small_index
+from support.project import Project
+from support.registries import free_port
+
+ROW = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'
+LOCK = "locks/cuda11.7-torch2.0.0.txt"
+
+
+@pytest.fixture
+def index():
+    with small_index() as index:
+        yield index
+
+
+@pytest.fixture
+def project(tmp_path, index):
+    return Project(tmp_path, only_index(index.url, os.environ)).write(
+        "versions.toml", f'packages = ["torchvision"]\n{ROW}'
+    )
+
+
+def pins(project, name=LOCK):
+    return {line.split()[0] for line in (project.root / name).read_text().splitlines() if line[0].isalpha()}
+
+
+def test_a_lock_has_versions_and_hashes_and_no_index(project, index):
+    assert "missing" in project.run("lock", "--locked").expect(2).err
+    project.run("lock").expect(0)
+    assert {"torch==2.0.0", "torchvision==0.15.1", "numpy==1.26.4", "pip==24.0"} <= pins(project)
+    text = (project.root / LOCK).read_text()
+    assert hashlib.sha256(index.files["/simple/torch-2.0.0-py3-none-any.whl"]).hexdigest() in text
+    assert "http" not in text
+    assert "127.0.0.1" not in text
+    index.requests.clear()
+    project.run("lock", "--locked").expect(0)
+    assert index.requests == []
+
+
+def test_an_edited_row_moves_few_pins_and_an_upgrade_moves_all(project, index):
+    project.run("lock").expect(0)
+    before = pins(project)
+    for name, version in [("pip", "25.0"), ("rich", "1.0"), ("torch", "9.0.0")]:
+        index.add(name, version)
+    project.edit("versions.toml", '"torchvision"', '"torchvision", "rich"')
+    assert "out of date" in project.run("lock", "--locked").expect(2).err
+    project.run("lock").expect(0)
+    assert pins(project) == before | {"rich==1.0"}
+
+    project.edit("versions.toml", '"2.0.0"', '["2.0.0", "2.0.1"]')
+    project.run("lock").expect(0)
+    assert "pip==24.0" in pins(project, "locks/cuda11.7-torch2.0.1.txt")
+
+    upgraded = project.run("lock", "--upgrade", "--json", "--only", "torch2.0.0").expect(0)
+    assert upgraded.row["moved"] == [{"name": "pip", "old": "24.0", "new": "25.0"}]
+    assert upgraded.json["newer_torch"] == "9.0.0"
+    assert "| pip | 24.0 | 25.0 |" in project.run("lock", "--upgrade", "--markdown").expect(0).out
+
+
+def test_only_the_torch_family_comes_from_the_torch_index(project, index):
+    index.add("timm", "1.0", requires=["torchvision"])
+    row = '[[matrix]]\ncuda = "11.3"\ntorch = "1.12.0"\n'
+    project.write("versions.toml", f'torch_index = "{index.url}"\npackages = "timm"\n{row}')
+    project.run("lock").expect(0)
+    name = "locks/cuda11.3-torch1.12.0.txt"
+    assert {"torch==1.12.0+cu113", "torchvision==0.13.0+cu113", "numpy==1.26.4"} <= pins(project, name)
+    # The index gave no hash for it.
+    wheel = index.files["/cu113/torch-1.12.0+cu113-cp310-cp310-linux_x86_64.whl"]
+    assert hashlib.sha256(wheel).hexdigest() in (project.root / name).read_text()
+
+
+def test_a_wheel_url_takes_the_rows_versions(project, index):
+    index.add("flash-attn", "2.5+cu117torch2.0.0", folder="releases")
+    url = f"{index.url}/releases/flash_attn-2.5+cu{{cuda:nodot}}torch{{torch}}-py3-none-any.whl"
+    project.edit("versions.toml", "torchvision", url)
+    project.run("lock").expect(0)
+    assert "flash_attn-2.5+cu117torch2.0.0-py3-none-any.whl \\\n    --hash" in (project.root / LOCK).read_text()
+    project.run("lock", "--locked").expect(0)
+
+
+def test_the_hosts_folders_and_constraints_are_not_taken_over(project, index):
+    project.write("cap.txt", "numpy<1\n")
+    host = {"PIP_EXTRA_INDEX_URL": "file:///nowhere", "UV_FIND_LINKS": "/nowhere", "UV_CONSTRAINT": "cap.txt"}
+    project.run("lock", PIP_CONSTRAINT="cap.txt", **host).expect(0)
+
+
+def test_failures_are_told_apart(project):
+    ran = project.run("lock", PIP_INDEX_URL=f"http://ada:hunter22@127.0.0.1:{free_port()}/simple", UV_HTTP_RETRIES="0")
+    assert "did not answer" in ran.expect(3).err
+    assert "hunter22" not in ran.text
+    project.edit("versions.toml", '"torchvision"', '"numpy>=2"')
+    assert "cannot be installed together" in project.run("lock").expect(2).err
+    assert not (project.root / LOCK).exists()
+
+
+@pytest.mark.parametrize("damage", ["--index-url https://elsewhere.invalid\n", "<<<<<<< HEAD\n", "rich==1.0\n"])
+def test_a_damaged_lock_is_refused_and_kept(project, damage):
+    project.run("lock").expect(0)
+    text = (project.root / LOCK).read_text() + damage
+    (project.root / LOCK).write_text(text)
+    assert f"damaged at line {text.count(chr(10))}" in project.run("lock").expect(2).err
+    assert (project.root / LOCK).read_text() == text
