@@ -16,6 +16,7 @@ apt_update() {
   mkdir -p "$WORK/lists/partial"
   cat >"$WORK/apt.conf" <<END
 Acquire::Retries "3"; Acquire::Languages "none"; APT::Install-Recommends "false"; Dpkg::Use-Pty "false";
+Dpkg::Options:: "--force-unsafe-io";
 Dir::State::lists "$WORK/lists"; Dir::Cache::pkgcache "$WORK/pkgcache"; Dir::Cache::srcpkgcache "";
 END
   [ ! -s /run/secrets/torchkiln-ca ] || echo 'Acquire::https::CaInfo "/run/secrets/torchkiln-ca";' >>"$WORK/apt.conf"

@@ -1,6 +1,7 @@
 """The nox sessions: `build-cudaX.Y`, with one parameter for each row."""
 
 import argparse
+import logging
 from pathlib import Path
 from typing import NoReturn
 
@@ -38,7 +39,11 @@ def _add_session(name: str, members: list[Row], rows: list[Row]) -> None:
         if session._runner.global_config.install_only:
             session.skip("there is nothing to install")
         flags = session.posargs
-        code = guarded(lambda terminal: _run(terminal, rows[position:], flags), verbose="--verbose" in flags)
+        logging.disable(logging.DEBUG)  # nox shows every library's debug log, with each URL that it asks for
+        try:
+            code = guarded(lambda terminal: _run(terminal, rows[position:], flags), verbose="--verbose" in flags)
+        finally:
+            logging.disable(logging.NOTSET)
         if code == INTERRUPTED:
             raise KeyboardInterrupt
         if code:
