@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.files import shipped
+from torchkiln.git import git
 from torchkiln.image.blueprint import blueprint_of
-from torchkiln.image.git import git
 from torchkiln.image.lock import current_lock
 from torchkiln.matrix import load
 from torchkiln.matrix.row import Row

@@ -122,6 +122,8 @@ class _RowRun:
             self._wait_for_turn()
             self._open_repositories()
             store = self.services.store if self.uses_engine else None
+            if store and not self.options.dry_run:
+                store.drop_working_tags(self.blueprint)
             survey = take_survey(self.blueprint, bases, self.published, self.staging, store, self.progress)
             self._decide(survey)
             if self.options.dry_run or self.result.action == "nothing":
@@ -203,6 +205,7 @@ class _RowRun:
         if self.options.goal == "stage":
             staged = next((image for image in survey.current if image.remote), None)
             self.image = staged or self.image
+            result.passed = self.image.receipt.best(self._gate_id)
             result.action, result.reason = ("nothing", "up to date") if staged else ("retest", "it is not staged yet")
         elif not result.passed:
             result.action, result.reason = "retest", self.image.receipt.why_not(self._gate_id)
@@ -214,9 +217,9 @@ class _RowRun:
     def _best_of(self, images: Sequence[Image]) -> tuple[Image, Pass | None]:
         """An image with a sufficient receipt, else the first."""
         passes = [(image, entry) for image in images if (entry := image.receipt.best(self._gate_id))]
-        if passes and self.trains:
+        if passes:
             image, entry = max(passes, key=lambda pair: pair[1].is_complete)
-            if entry.is_complete or self._may_train_on_cpu():
+            if entry.is_complete or not self.trains or self._may_train_on_cpu():
                 return image, entry
         return images[0], None
 
@@ -309,6 +312,7 @@ class _RowRun:
         self._keep_stand_ins_home([repository])
         with self.progress.step("push") as step:
             tag = working_tag(self.blueprint.recipe)
+            self.services.store.note_name(self.blueprint, f"{repository.name}:{tag}")
             manifest = push(self.services.engine, str(self.image.local_id), repository, tag, step)
             step.summary = f"{size_text(manifest.size)} in {repository.name}"
         remote = remote_of(repository, manifest)

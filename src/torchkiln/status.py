@@ -13,10 +13,12 @@ from torchkiln.image.lock import current_lock, lock_path, read_lock
 from torchkiln.matrix.row import Row
 from torchkiln.progress import Progress
 from torchkiln.publish.receipts import Pass
+from torchkiln.results import Action
 from torchkiln.services import Services
 from torchkiln.survey import Survey, take_survey
 
 State = Literal["current", "stale", "unpublished", "unknown"]
+WAITING = {"nothing": "", "retest": "an image awaits its gate", "retag": "a tested image awaits its tags"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Status:
     digest: str | None = None
     size: int | None = None
     passed: Pass | None = None
-    awaits_gpu: bool = False  # an image of this recipe is in a registry, and `push-all --no-build` has work to do
+    pending: Action = "nothing"  # what `push-all --no-build --require-gpu` would do with an image that exists
     error: KilnError | None = None
 
 
@@ -53,10 +55,10 @@ def _status(row: Row, services: Services, has_engine: bool, progress: Progress) 
     survey = take_survey(blueprint, None, services.published(row), staging, None, progress)
     gate = gate_id(row.claims)
     is_locked = not row.has_lock or current_lock(row) is not None
-    awaits_gpu = is_locked and _awaits_gpu(survey, gate)
+    pending = _pending(survey, gate) if is_locked else "nothing"
     held = [image for image in survey.tags.values() if image]
     if not held or not held[0].remote:
-        return Status(row, "unpublished", "it awaits its gate" if awaits_gpu else "", awaits_gpu=awaits_gpu)
+        return Status(row, "unpublished", WAITING[pending], pending=pending)
 
     image, manifest, reason = held[0], held[0].remote.manifest, ""
     try:
@@ -72,11 +74,13 @@ def _status(row: Row, services: Services, has_engine: bool, progress: Progress) 
     elif behind := survey.behind(image):
         reason = f"{behind[0]} does not hold it"
     passed = image.receipt.best(gate) or next(iter(image.receipt.passes), None)
-    return Status(row, "stale" if reason else "current", reason, manifest.digest, manifest.size, passed, awaits_gpu)
+    return Status(row, "stale" if reason else "current", reason, manifest.digest, manifest.size, passed, pending)
 
 
-def _awaits_gpu(survey: Survey, gate: str) -> bool:
+def _pending(survey: Survey, gate: str) -> Action:
     if not survey.current:
-        return False
+        return "nothing"
     passed = survey.current[0].receipt.best(gate)
-    return not (passed and passed.is_complete) or bool(survey.behind(survey.current[0]))
+    if not (passed and passed.is_complete):
+        return "retest"
+    return "retag" if survey.behind(survey.current[0]) else "nothing"

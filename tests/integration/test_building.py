@@ -161,8 +161,9 @@ def test_steps_on_top_of_torchkiln(project):
     project.write("versions.toml", settings + OLD_ROW)
     ran = project.run("build", "--json", "--verbose").expect(0)
     assert (project.root / "token").read_text() not in ran.text
-    code = "import os, torch; print(open('/word').read().strip(), *sorted(os.listdir('/app')), os.path.exists('/etc/xdg/pip'))"
-    assert python(project, ran.row["image"], code) == "torch1.12.0 .dockerignore Dockerfile False"
+    script = "python -c 'import torch' && cat /word && ls -A /app && test ! -e /etc/xdg/pip"
+    listed = project.docker("run", "--rm", ran.row["image"], "sh", "-c", script)
+    assert listed.split() == ["torch1.12.0", ".dockerignore", "Dockerfile"]
 
     project.write("notes.log", "two").write("token", "another").edit(
         "versions.toml", "[[matrix]]", "tags = 'x'\n[[matrix]]"

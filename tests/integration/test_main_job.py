@@ -1,32 +1,25 @@
 """The shipped row for CUDA 11.7: real torch, the real gate, a real registry."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from support.cluster import cluster
 from support.doubled import CARD
-from support.project import Project, Ran, digest_in, receipt_of, registry_get, small_project, tags_in, unique
+from support.project import Project, digest_in, receipt_of, registry_get, small_project, tags_in, unique
 from support.sandbox import ROOT, sandbox
 
 TAG = "2.0.0-cuda11.7-py3.10-runtime"
 ROW = ("--only", "cuda11.7", "--locked", "--json")
 
 
-def nox(*arguments, **env):
-    command = [sys.executable, "-m", "nox", *arguments]
-    done = subprocess.run(command, cwd=ROOT, env={**os.environ, **env}, capture_output=True, text=True)
-    return Ran(done.returncode, done.stdout, done.stderr)
-
-
 @pytest.fixture(scope="module")
 def published(torch_image, shipped, registry_address):
     """The repository after `nox -s build-cuda11.7 -- --allow-cpu`, and that run."""
     repository = f"{registry_address}/{unique()}"
-    ran = nox("-s", "build-cuda11.7", "--", "--allow-cpu", "--locked", TORCHKILN_REPOSITORY=repository, **shipped.env)
+    ran = Project(ROOT).nox(
+        "-s", "build-cuda11.7", "--", "--allow-cpu", "--locked", TORCHKILN_REPOSITORY=repository, **shipped.env
+    )
     return repository, ran.expect(0)
 
 
@@ -73,7 +66,7 @@ def test_a_cluster_gates_and_publishes_with_no_docker_engine(published, shipped,
 
 
 def test_with_a_repository_and_no_gpu_the_run_fails_before_it_builds(second_engine, repository):
-    ran = nox("-s", "build-cuda11.7", TORCHKILN_REPOSITORY=repository, **second_engine)
+    ran = Project(ROOT).nox("-s", "build-cuda11.7", TORCHKILN_REPOSITORY=repository, **second_engine)
     assert ran.code != 0
     assert "--allow-cpu" in ran.err
     assert "exit code 3" in ran.err

@@ -1,15 +1,16 @@
 """Registries that fail, runs that are killed, runs that meet, and full disks."""
 
+import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.project import Ran, digest_in, finish, receipt_of, small_project, tags_in, unique
+from support.project import digest_in, finish, receipt_of, small_project, tags_in, unique
 from support.registries import free_port, proxy
+from support.sandbox import ROOT
 
 
 @pytest.fixture
@@ -48,6 +49,24 @@ def test_a_registry_that_cannot_be_read_never_means_unpublished(project, reposit
         assert len(requests) == most_tries
     ran = project.run("push-all", TORCHKILN_REPOSITORY=f"127.0.0.1:{free_port()}/x", hooks=no_build).expect(4)
     assert "does not answer" in ran.err
+
+
+def test_a_registry_that_hides_its_tags_from_strangers_gets_the_login_first(project, repository):
+    host, _, name = repository.partition("/")
+    project.run("push-all").expect(0)
+
+    def hiding(handler):
+        if "Authorization" in handler.headers:
+            return None
+        if handler.path != "/v2/":
+            return 404
+        handler.reply(401, headers={"WWW-Authenticate": 'Basic realm="tests"'})
+        return True
+
+    with proxy(host, hiding) as address:
+        project.write("docker/config.json", json.dumps({"auths": {address: {"auth": "YWRhOnNlY3JldA=="}}}))
+        settings = {"TORCHKILN_REPOSITORY": f"{address}/{name}", "DOCKER_CONFIG": str(project.root / "docker")}
+        assert project.run("status", "--json", **settings).expect(0).row["state"] == "current"
 
 
 def test_a_registry_that_dies_mid_push_moves_no_tag_and_the_next_run_finishes(project, repository):
@@ -96,6 +115,16 @@ def test_kill_9_leaves_each_tag_old_or_tested_and_the_next_run_finishes(project,
     assert project.docker("images", "--quiet", repository) == ""
 
 
+def test_nox_runs_rows_in_parallel(project, repository):
+    project.edit("versions.toml", 'torch = "2.0.0"\ntags = "one"', 'torch = ["2.0.0", "2.0.1"]\ntags = "{torch}"')
+    project.edit("versions.toml", "[[matrix]]", 'build_args = { OTHER = "{torch}" }\n[[matrix]]')
+    doubles = "doubled.pipeline.run_gate = doubled.small_gate\ndoubled.pretend_card()"
+    project.write("noxfile.py", f"import torchkiln\nfrom support import doubled\n{doubles}\ntorchkiln.add_sessions()\n")
+    ran = project.nox("-j", "2", "-t", "build", "--report", "report.json", PYTHONPATH=str(ROOT / "tests")).expect(0)
+    assert "urllib3" not in ran.text
+    assert {"2.0.0", "2.0.1"} <= tags_in(repository)
+
+
 def test_two_runs_at_once_do_the_work_once(project, repository):
     runs = [project.start("push-all", "--json") for _ in range(2)]
     rows = [finish(run).expect(0).row for run in runs]
@@ -122,21 +151,10 @@ def test_a_full_disk_under_the_state_loses_nothing(project, repository, tmp_path
     project.write("image/payload", unique())
     (tmp_path / "small").mkdir()
     script = 'mount -t tmpfs -o size=4k none "$TORCHKILN_STATE" && echo >"$TORCHKILN_STATE/full" && exec "$@"'
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        "-",
-        sys.executable,
-        "-m",
-        "torchkiln",
-        "push-all",
-    ]
-    env = {**os.environ, "TORCHKILN_STATE": str(tmp_path / "small")}
-    done = subprocess.run(command, cwd=project.root, env=env, capture_output=True, text=True)
-    assert "No space left" in Ran(done.returncode, done.stdout, done.stderr).expect(3).err
+    in_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "-"]
+    ran = project.call(
+        *in_small_disk, sys.executable, "-m", "torchkiln", "push-all", TORCHKILN_STATE=str(tmp_path / "small")
+    )
+    assert "No space left" in ran.expect(3).err
     assert digest_in(repository, "one") == old
     assert project.run("push-all", "--json").expect(0).row["digest"] != old

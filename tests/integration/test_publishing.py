@@ -47,6 +47,8 @@ def test_each_change_costs_only_its_own_work(project, repository):
 
     project.edit("versions.toml", "[[matrix]]", "max_age = 1\n[[matrix]]")
     assert push_all(project)["action"] == "nothing"
+    project.edit("versions.toml", "max_age = 1", "max_age = 0")
+    assert "max_age is 0" in push_all(project)["reason"]
 
 
 def test_a_moved_base_rebuilds_and_a_gone_base_fails_only_its_row(project, repository):

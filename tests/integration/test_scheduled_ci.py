@@ -196,6 +196,11 @@ def test_the_first_week_publishes_and_the_second_starts_no_gpu_job(github):
     assert "up to date" in second["build"][0].log
     assert digest_in(hub.repository, "one") == digest
 
+    hub.project.edit("versions.toml", 'tags = "one"', 'tags = ["one", "two"]')
+    (job,) = hub.run("publish")["gpu"]
+    assert job.ok and "inspect" not in job.log
+    assert digest_in(hub.repository, "two") == digest
+
 
 def test_without_a_gpu_runner_it_says_so_and_publishes_nothing(github, repository):
     hub = github(f'repository = "{repository}"\nstaging = "{repository}-waiting"')

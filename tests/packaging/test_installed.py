@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from support.project import Ran
+from support.project import Project
 from support.sandbox import ROOT
 from torchkiln.image.network import ca_bundle
 
@@ -30,9 +30,7 @@ def installed(tmp_path_factory):
 
 
 def run(bin_folder, folder, program, *arguments, **env):
-    env = {**os.environ, "PYTHONPATH": "", **env}
-    done = subprocess.run([Path(bin_folder, program), *arguments], cwd=folder, env=env, capture_output=True, text=True)
-    return Ran(done.returncode, done.stdout, done.stderr)
+    return Project(folder).call(Path(bin_folder, program), *arguments, PYTHONPATH="", **env)
 
 
 def test_init_writes_a_project_whose_main_job_runs(installed, tmp_path, torch_image):

@@ -77,6 +77,15 @@ class Project:
     def run(self, *arguments, **options):
         return finish(self.start(*arguments, **options))
 
+    def nox(self, *arguments, **env):
+        return self.call(sys.executable, "-m", "nox", *arguments, **env)
+
+    def call(self, *command, **env):
+        done = subprocess.run(
+            command, cwd=self.root, env={**os.environ, **self.env, **env}, capture_output=True, text=True
+        )
+        return Ran(done.returncode, done.stdout, done.stderr)
+
     def docker(self, *arguments, stdin=None):
         env = {**os.environ, **self.env}
         done = subprocess.run(

@@ -66,7 +66,7 @@ def status_document(status: "Status") -> Document:
         "digest": status.digest,
         "size": status.size,
         "tested": _pass_document(status.passed),
-        "awaits_gpu": status.awaits_gpu,
+        "awaits_gpu": status.pending == "retest" and status.row.claims.needs_gpu,
         "error": error_document(status.error),
     }
 

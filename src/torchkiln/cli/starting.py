@@ -43,7 +43,7 @@ def start_project(terminal: Terminal, file: Path, cuda: str, torch: str, python:
         from torchkiln.cli.workflows import workflow_files
 
         files |= workflow_files(file)
-    written = [name for name in files if not (file.parent / name).exists()]
+    written = [name for name in files if not (file.parent / name).resolve().exists()]
     for name, text in files.items():
         if name in written:
             write_atomically(file.parent / name, text)

@@ -14,6 +14,7 @@ from torchkiln.progress import size_text
 from torchkiln.results import exit_code
 from torchkiln.status import Status, statuses
 
+HOSTED_RUNNER = ("ubuntu-24.04",)  # moving tags takes no GPU
 FACTS = ("Size", "Tested on", "When", "GPUs", "Driver")
 # One well-known card for each generation.
 GENERATIONS = ("K80", "M60", "P100", "V100", "T4", "A100", "L4", "H100", "B200", "RTX 5090")
@@ -40,9 +41,13 @@ def show_status(terminal: Terminal, rows: Sequence[Row], as_markdown: bool, gith
 
 def _hand_over(terminal: Terminal, found: Sequence[Status]) -> KilnError | None:
     """Names the GPU jobs to start, and gives the error for rows that no runner can take."""
-    waiting = [each.row for each in found if each.awaits_gpu and not publishes_without_gpu_runner(each.row)]
-    terminal.set_output("rows", [{"id": row.id, "runner": row.gpu_runner} for row in waiting if row.gpu_runner])
-    if stranded := [row.id for row in waiting if not row.gpu_runner]:
+    runners = {
+        each.row.id: HOSTED_RUNNER if each.pending == "retag" else each.row.gpu_runner
+        for each in found
+        if each.pending != "nothing" and not publishes_without_gpu_runner(each.row)
+    }
+    terminal.set_output("rows", [{"id": row, "runner": runner} for row, runner in runners.items() if runner])
+    if stranded := [row for row, runner in runners.items() if not runner]:
         return MachineError(
             f"Staged, but not published, as no `gpu_runner` is set: {', '.join(stranded)}.",
             'Name a runner with a GPU in versions.toml, as in gpu_runner = ["self-hosted", "gpu"],\n'

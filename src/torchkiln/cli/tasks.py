@@ -13,7 +13,7 @@ from invoke.exceptions import Exit
 
 from torchkiln.cli.guard import guarded
 from torchkiln.cli.terminal import Terminal
-from torchkiln.errors import ConfigError
+from torchkiln.errors import INTERRUPTED, ConfigError
 from torchkiln.matrix import claims_from, load, select
 from torchkiln.matrix.row import Row
 
@@ -221,13 +221,21 @@ def schema(c: Context) -> None:
     Terminal(json=True).document(json_schema())
 
 
+class _Task(Task[Any]):
+    def __call__(self, *arguments: Any, **flags: Any) -> Any:
+        try:
+            return super().__call__(*arguments, **flags)
+        except KeyboardInterrupt:  # while the task's imports load; invoke would exit with 1
+            raise Exit(code=INTERRUPTED) from None
+
+
 def collection() -> Collection:
     tasks = Collection()
     for function in (plan, lock, build, stage, push_all, check, status, show, init, doctor, clean, schema):
         names = list(inspect.signature(function).parameters)[1:]
         repeatable = [name for name in names if name in REPEATABLE]
         help_ = {name: HELP[name] for name in names}
-        tasks.add_task(Task(function, help=help_, iterable=repeatable, auto_shortflags=False))
+        tasks.add_task(_Task(function, help=help_, iterable=repeatable, auto_shortflags=False))
     return tasks
 
 

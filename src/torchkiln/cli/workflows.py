@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from torchkiln.errors import ConfigError
-from torchkiln.image.git import git
+from torchkiln.git import git
 
 TEMPLATES = Path(__file__).with_name("workflow_templates")
 WORKFLOWS = ("pull-request", "publish", "upgrade")

@@ -18,6 +18,7 @@ from torchkiln.image.blueprint import Blueprint, large_pins
 from torchkiln.image.labels import labels_for
 from torchkiln.image.network import Network
 from torchkiln.image.uv import INDEX_ADVICE, UNREACHABLE, uv_for_images
+from torchkiln.matrix.dockerfile import instructions
 from torchkiln.matrix.row import Row
 from torchkiln.progress import Step
 
@@ -60,7 +61,9 @@ def prepare(
         if row.max_age is not None:
             arguments["TORCHKILN_PERIOD"] = str(int(time.time() // max(row.max_age * 86400, 1)))
     for name in own.images if own else ():
-        if bases[name].reference != name:
+        if _is_also_a_stage(name, blueprint.dockerfile):
+            options.append(("--pull", "true"))  # a context of that name would replace the stage, steps and all
+        elif bases[name].reference != name:
             options.append(("--build-context", f"{name}=docker-image://{bases[name].reference}"))
     options += [("--build-arg", f"{name}={value}") for name, value in arguments.items()]
     # By name only: buildx takes the value from its environment, and keeps these out of the history.
@@ -116,9 +119,20 @@ def buildx(engine: Engine, *arguments: str) -> str:
     with _start(engine, ["docker", "buildx", *arguments], None) as process:
         output = str(process.communicate()[0])
     if process.returncode:
+        if re.search(r"no builder \S+ found", output):
+            raise ConfigError("buildx has no such builder.", "Check `builder` against `docker buildx ls`.")
         advice = INSTALL_BUILDX if arguments[0] == "version" else "See `docker buildx ls`."
         raise MachineError(f"`docker buildx {arguments[0]}` failed.", advice, output=output.strip())
     return output
+
+
+def _is_also_a_stage(image: str, dockerfile: str) -> bool:
+    stages = {
+        step.arguments.split()[-1].lower()
+        for step in instructions(dockerfile)
+        if step.keyword == "FROM" and " as " in step.arguments.lower()
+    }
+    return image.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest") in stages
 
 
 def _start(engine: Engine, command: list[str], folder: Path | None) -> "subprocess.Popen[str]":
@@ -179,10 +193,13 @@ def _failure(blueprint: Blueprint, step: str, output: str) -> KilnError:
         return MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=output)
     if re.search(r"not a docker command|unknown (command|flag|shorthand)", flat) and not step:
         return MachineError("This `docker` has no working buildx.", INSTALL_BUILDX)
-    if re.search(r"no builder \S+ found|network\.host is not allowed", flat):
+    if "network.host is not allowed" in flat:
         return ConfigError("The builder cannot take this build.", "Check `builder` and `network`.", output=output)
     if re.search(r"Cannot connect to the Docker daemon|error reading from server|code = Unavailable", flat):
         return MachineError("The builder stopped answering.", "Check the engine, and run again.", output=output)
+    if re.search(r"exit code: 137|cannot allocate memory|Killed signal terminated", flat):
+        advice = "Give the engine more memory, or compile with fewer jobs (MAX_JOBS)."
+        return MachineError("A step of the build was killed, as when memory runs out.", advice, output=output)
     if "exec format error" in flat:
         return MachineError("This engine cannot run linux/amd64 programs.", "Use an x86-64 builder.", output=output)
     if refusal := re.search(r"(?m)^torchkiln-error: (.*)", output):

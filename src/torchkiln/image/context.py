@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
-from torchkiln.image.git import git
+from torchkiln.git import git
 from torchkiln.matrix.row import OwnDockerfile, Row
 
 OWN_FILES = ("versions.toml", "locks", ".nox", "__pycache__")

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
+from torchkiln.git import git, source_url
 from torchkiln.image.blueprint import Blueprint
-from torchkiln.image.git import git, source_url
 
 RECIPE = "io.torchkiln.recipe"
 INPUTS = "io.torchkiln.inputs"
@@ -22,7 +22,7 @@ class Staleness:
 
 def labels_for(blueprint: Blueprint, bases: Mapping[str, str]) -> dict[str, str]:
     row = blueprint.row
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     parts = {name: digest[:12] for name, digest in blueprint.parts.items()}
     oci = {"created": now, "revision": git(row.root, "rev-parse", "HEAD"), "source": source_url(row.root)}
     if row.base:

@@ -77,7 +77,7 @@ class Network:
     def redact(self, text: str) -> str:
         text = re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
         for url in map(urlsplit, self.urls):
-            if secret := url.password or url.username:
+            if len(secret := url.password or url.username or "") >= 4:  # a shorter one would blot out plain words
                 text = text.replace(secret, "***").replace(unquote(secret), "***")
         return text
 

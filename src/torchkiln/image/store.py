@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from docker.errors import APIError, ContainerError, NotFound
+from docker.errors import APIError, NotFound
 from filelock import FileLock
 
 from torchkiln.engine import Engine, engine_errors
@@ -81,11 +81,17 @@ class Store:
                 return shutil.disk_usage(self.engine.info["DockerRootDir"]).free
         if image is None:
             return None
-        with engine_errors("measure its disk"), suppress(APIError, ValueError, IndexError, ContainerError):
-            listing = self.engine.client.containers.run(
-                image, ["-Pk", "/"], entrypoint="df", remove=True, network_mode="none", platform="linux/amd64"
-            )
-            return int(listing.split()[-3]) * 1024
+        client = self.engine.client
+        with engine_errors("measure its disk"), suppress(APIError, ValueError, IndexError):
+            if self.labels(image) is None:
+                client.images.pull(image, platform="linux/amd64")
+            container = client.containers.create(image, ["-Pk", "/"], entrypoint="df", network_mode="none")
+            try:
+                container.start()
+                container.wait()
+                return int(container.logs().split()[-3]) * 1024
+            finally:
+                container.remove(force=True, v=True)
         return None
 
     def require_room(self, blueprint: Blueprint, cache: dict[str, str], base: str | None) -> None:
@@ -100,6 +106,11 @@ class Store:
         """Removes the images of this row's earlier recipes. Their cache may still serve."""
         for name, note in self.earlier(blueprint).items():
             self.remove_names([name, *note.names])
+
+    def drop_working_tags(self, blueprint: Blueprint) -> None:
+        """A run that was killed while it pushed has left one on the engine."""
+        note = _read_notes(self._path).get(local_name(blueprint))
+        self.remove_names(name for name in (note.names if note else ()) if "@" not in name)
 
     def earlier(self, blueprint: Blueprint) -> dict[str, Note]:
         owner = (blueprint.row.id, str(blueprint.row.root))

@@ -199,6 +199,7 @@ _Repository = Annotated[str, _By(lambda value: references.repository(values.text
 _Runner = Annotated[Literal["docker", "kubernetes"], _By(values.runner, {"enum": list(values.RUNNERS)})]
 _Env = Annotated[_Variables, AfterValidator(_for_pydantic(_not_self_referring))]
 _Count = Annotated[int, _count(least=1)]
+_Days = Annotated[int, _count(least=0)]
 _TorchIndex = Annotated[str, _By(values.torch_index)]
 _Url = Annotated[str, _By(values.url)]
 _Namespace = Annotated[str, _By(values.namespace)]
@@ -242,7 +243,7 @@ class Table(_Model):
     repository: _Repositories = Field((), description="Where to publish. Default: the embedded registry.")
     tags: _Tags = Field((), description="Templates. Default: {torch}-cuda{cuda}-py{python}-{flavor}.")
     staging: _Repository | None = Field(None, description="A repository for images that await the GPU.")
-    max_age: _Count | None = Field(None, description="Days after which a row is rebuilt for system package fixes.")
+    max_age: _Days | None = Field(None, description="Days after which a row is rebuilt for system package fixes.")
 
     target_gpus: _TargetGpus = Field((), description='The GPUs that it must work on: "H100", "sm_90" or "9.0".')
     oldest_driver: _Driver | None = Field(None, description="The oldest NVIDIA driver that it must work on.")

@@ -3,11 +3,11 @@
 import hashlib
 import os
 import re
-import subprocess
 from datetime import datetime, timezone
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
+from torchkiln.git import git
 
 _LONGEST_BRANCH = 64
 _CI_BRANCH = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME")
@@ -30,7 +30,9 @@ class Stamps:
         return self._found[name]
 
     def _branch(self) -> str:
-        branch = self._git("symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/") or _first_set(_CI_BRANCH)
+        branch = git(self._root, "symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/") or _first_set(
+            _CI_BRANCH
+        )
         safe = tag_safe(branch).lstrip(".-")
         if branch and (len(safe) > _LONGEST_BRANCH or not branch.isascii() or not safe):
             # So much is lost that two branches could otherwise share a tag.
@@ -39,14 +41,7 @@ class Stamps:
         return safe
 
     def _sha(self) -> str:
-        return self._git("rev-parse", "--verify", "--quiet", "HEAD") or tag_safe(_first_set(_CI_SHA))
-
-    def _git(self, *arguments: str) -> str:
-        try:
-            done = subprocess.run(["git", *arguments], cwd=self._root, capture_output=True, check=False)
-        except OSError:
-            return ""
-        return os.fsdecode(done.stdout).strip() if done.returncode == 0 else ""
+        return git(self._root, "rev-parse", "--verify", "--quiet", "HEAD") or tag_safe(_first_set(_CI_SHA))
 
 
 def tag_safe(text: str) -> str:

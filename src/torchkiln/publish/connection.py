@@ -44,6 +44,7 @@ class Connection:
         self._session.trust_env = not is_loopback(self.host)  # as the engine, no proxy for loopback
         self._session.headers["User-Agent"] = "torchkiln"
         self._authorization = ""
+        self._challenge: requests.Response | None = None
 
     @cached_property
     def login(self) -> Login:
@@ -69,11 +70,13 @@ class Connection:
             )
 
         try:
+            # Before any refusal: to a stranger, some registries say that a private tag does not exist.
+            is_first = self._challenge is not None and not self._authorization
+            if self._challenge is not None and is_first:
+                self._authorize(self._challenge, method)
             response = send()
-            if response.status_code == 401 and ours:
-                self._authorization = authorization(self._session, response, self.login, self.scopes)
-                if not self._authorization and method in ("GET", "HEAD"):  # GHCR grants all that is asked, or nothing
-                    self._authorization = authorization(self._session, response, self.login, [self.read_scope])
+            if response.status_code == 401 and ours and not is_first:
+                self._authorize(response, method)
                 if self._authorization and not isinstance(options.get("data", b""), bytes):
                     raise Transient(self._refusal(response, method))  # a stream cannot be sent twice
                 response = send() if self._authorization else response
@@ -86,6 +89,11 @@ class Connection:
         if response.status_code not in expected:
             raise self._refusal(response, method)
         return response
+
+    def _authorize(self, challenge: requests.Response, method: str) -> None:
+        self._authorization = authorization(self._session, challenge, self.login, self.scopes)
+        if not self._authorization and method in ("GET", "HEAD"):  # GHCR grants all that is asked, or nothing
+            self._authorization = authorization(self._session, challenge, self.login, [self.read_scope])
 
     @cached_property
     def _root(self) -> str:
@@ -103,6 +111,7 @@ class Connection:
             raise_if_transient(response)
             if response.status_code not in (200, 401):
                 raise RegistryError(f"{self.host} answers {response.status_code}, and not as a registry does.")
+            self._challenge = response if response.status_code == 401 else None
             return root
 
         try:

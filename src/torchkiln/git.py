@@ -1,5 +1,6 @@
 """What git says about a folder."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 def git(folder: Path, *arguments: str) -> str:
     """Empty where there is no git, no repository or no answer."""
     try:
-        done = subprocess.run(["git", "-C", str(folder), *arguments], capture_output=True, text=True, errors="replace")
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
     except OSError:
         return ""
-    return done.stdout.strip() if done.returncode == 0 else ""
+    return os.fsdecode(done.stdout).strip() if done.returncode == 0 else ""
 
 
 def source_url(folder: Path) -> str:

@@ -1,0 +1,99 @@
+"""Engines that share no disk with torchkiln, builders that are not the engine's own, and the newest buildx."""
+
+import os
+import select
+import shutil
+import socket
+import socketserver
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from support.index import only_index, small_index
+from support.nvcc import CUDA, TOOLS, nvcc_base
+from support.project import Project, digest_in, receipt_of, small_project, unique
+from support.sandbox import ROOT
+
+
+@contextmanager
+def over_tcp(unix_url):
+    """The engine on a loopback port."""
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as engine:
+                engine.connect(unix_url.removeprefix("unix://"))
+                ends = {self.request: engine, engine: self.request}
+                while engine in ends:
+                    for source in select.select(list(ends), [], [])[0]:
+                        if data := source.recv(1 << 16):
+                            ends[source].sendall(data)
+                        else:
+                            ends.pop(source).shutdown(socket.SHUT_WR)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forward) as server:
+        server.daemon_threads = True
+        server.handle_error = lambda *_: None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"tcp://127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
+
+
+def private_config(tmp_path, engine_variables):
+    config = tmp_path / "docker"
+    shutil.copytree(Path(engine_variables["DOCKER_CONFIG"], "cli-plugins"), config / "cli-plugins")
+    return {**engine_variables, "DOCKER_CONFIG": str(config)}
+
+
+@pytest.mark.parametrize("way", ["DOCKER_HOST", "context"])
+def test_a_remote_engine_builds_gates_and_publishes(way, tmp_path, repository, second_engine):
+    project = small_project(tmp_path / "project", repository, env=private_config(tmp_path, second_engine))
+    project.write("image/Dockerfile", "FROM debian:bookworm-slim\nCOPY payload /payload\n")
+    with over_tcp(second_engine["DOCKER_HOST"]) as address:
+        project.env["DOCKER_HOST"] = address if way == "DOCKER_HOST" else ""
+        if way == "context":
+            assert "no Docker context named" in project.run("build", DOCKER_CONTEXT="absent").expect(3).err
+            project.docker("context", "create", "far", f"--docker=host={address}")
+            project.docker("context", "use", "far")
+        # The real gate gets as far as to look for Python in it.
+        (finding,) = project.run("build", "--json", DOUBLE_GATE="", DOUBLE_GPU="").expect(1).row["findings"]
+        assert "no `python`" in finding["seen"]
+        row = project.run("push-all", "--json").expect(0).row
+    assert row["digest"] == digest_in(repository, "one")
+    assert Project(tmp_path, second_engine).docker("images", "--quiet", "torchkiln.local/image")
+
+
+def test_the_newest_buildx_with_a_builder_that_is_not_the_engines(tmp_path, repository, second_engine, engine):
+    subprocess.run([ROOT / "scripts" / "conda-forge", TOOLS / "buildx", "docker-buildx"], check=True)
+    variables = private_config(tmp_path, second_engine)
+    plugin = tmp_path / "docker/cli-plugins/docker-buildx"
+    plugin.unlink()
+    plugin.symlink_to(TOOLS / "buildx/bin/docker-buildx")
+    with small_index() as index:
+        env = {**only_index(index.url, os.environ), **variables, "TORCHKILN_TORCH_INDEX": index.url, "DOUBLE_GATE": "1"}
+        project = Project(tmp_path / "project", env)
+        row = '[[matrix]]\ncuda = "11.3"\ntorch = "1.12.0"\ntags = "one"\n'
+        project.write("versions.toml", f'repository = "{repository}"\nallow_cpu = true\nbuilder = "absent"\n{row}')
+        assert "builder" in project.run("push-all").expect(2).err
+        project.edit("versions.toml", '"absent"', '"default"')
+        index.add("numpy", "1.26.5", files={"fresh": unique()})
+        assert project.run("push-all", "--json").expect(0).row["digest"] == digest_in(repository, "one")
+        assert project.run("clean", "--json", "--file=versions.toml").expect(0).json["cache_records"] > 0
+
+
+def test_a_wheel_builder_is_published_with_no_gpu(tmp_path, repository, engine):
+    base = nvcc_base(engine, f"{unique()}:1", math_headers=False)
+    row = (
+        f'[[matrix]]\nflavor = "manylinux"\ncuda = "{CUDA}"\ntags = "one"\nenv = {{ A = "b" }}\ntest = "test $A = b"\n'
+    )
+    project = Project(tmp_path).write("versions.toml", f'repository = "{repository}"\nbase = "{base}"\n{row}')
+    try:
+        assert "not tested on a GPU" not in project.run("push-all", "--require-gpu").expect(0).text
+        contents = receipt_of(repository, "one")["passes"][0]["contents"]
+        assert (contents["nvcc"], contents["glibc"]) == (CUDA, "2.36")
+    finally:
+        project.run("clean", "--file=versions.toml")
+        project.docker("rmi", base)

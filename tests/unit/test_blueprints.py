@@ -1,0 +1,124 @@
+"""What goes into a recipe, and what does not."""
+
+import json
+import subprocess
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from support.project import Project
+from support.sandbox import ROOT
+from torchkiln import load
+from torchkiln.git import source_url
+from torchkiln.image.bases import Base
+from torchkiln.image.blueprint import blueprint_of, large_pins
+from torchkiln.image.buildx import prepare
+from torchkiln.image.context import context_files
+from torchkiln.image.labels import INPUTS, labels_for, staleness
+from torchkiln.image.lock import current_lock, read_lock
+from torchkiln.image.network import Network
+
+LOCK = read_lock(ROOT / "tests/fixtures/lock-format-1.txt")
+ROW = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'
+FILES = ["README.md", "a.py", "docs/README.md", "docs/deep/b.py", "keep/x.log", "readme.py", "x.log"]
+
+
+def blueprint(folder, settings="", row=ROW):
+    (found,) = load(Project(folder).write("versions.toml", f"{settings}\n{row}").root / "versions.toml")
+    return blueprint_of(found, LOCK if found.has_lock else None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "counts"),
+    [
+        ('tags = "x"\nrepository = "acme/x"\nmax_age = 3\ntest = "true"\ntarget_gpus = "T4"', False),
+        ('torch_index = "https://a.example"\napt_mirror = "https://b.example"\nnetwork = "host"', False),
+        ('apt = "git"', True),
+        ('env = { A = "b" }', True),
+        ('base = "ubuntu:22.04"', True),
+    ],
+)
+def test_only_what_changes_the_image_changes_the_recipe(tmp_path, settings, counts):
+    assert (blueprint(tmp_path / "a").recipe != blueprint(tmp_path / "b", settings).recipe) == counts
+
+
+@pytest.mark.parametrize(
+    ("patterns", "left_out"),
+    [
+        (["README*"], ["README.md"]),
+        (["*.log"], ["x.log"]),
+        (["**/*.log", "!keep"], ["x.log"]),
+        (["/docs/"], ["docs/README.md", "docs/deep/b.py"]),
+        (["docs", "!docs/**/b.p?"], ["docs/README.md"]),
+        (["./[a-b].py", "*/*/*"], ["a.py", "docs/deep/b.py"]),
+        (["*", "!*.py"], ["README.md", "docs/README.md", "docs/deep/b.py", "keep/x.log", "x.log"]),
+    ],
+)
+def test_dockerignore(tmp_path, patterns, left_out):
+    for name in FILES:
+        Project(tmp_path).write(name, "")
+    assert sorted(set(FILES) - set(context_files(tmp_path, tuple(patterns)))) == left_out
+
+
+def test_two_clones_agree_and_the_git_folder_counts_as_its_commit(tmp_path):
+    def git(folder, *arguments):
+        subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t.invalid", *arguments], cwd=folder, check=True)
+
+    def recipe(folder):
+        return blueprint(tmp_path / folder, 'dockerfile = "Dockerfile"').recipe
+
+    Project(tmp_path / "a").write("Dockerfile", "FROM scratch\nCOPY . /\n")
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "one"], ["clone", "-q", ".", "../b"]):
+        git(tmp_path / "a", *command)
+    (tmp_path / "b/Dockerfile").chmod(0o664)
+    assert recipe("a") == recipe("b")
+    git(tmp_path / "b", "commit", "-qm", "two", "--allow-empty")
+    assert recipe("a") != recipe("b")
+
+    for remote in ("https://ada:secret@example.com/acme/x.git", "git@example.com:acme/x.git"):
+        git(tmp_path / "b", "remote", "set-url", "origin", remote)
+        assert source_url(tmp_path / "b") == "https://example.com/acme/x"
+
+
+def test_the_layers_that_rows_share_come_first(tmp_path):
+    names = [pin.name for pin in large_pins(LOCK.pins)]
+    assert names[-4:] == ["cmake", "triton", "torch", "torchvision"]
+    assert all(name.startswith("nvidia-") for name in names[:-4])
+
+
+@pytest.mark.parametrize(("targets", "archs"), [("[]", "3.7;5.0;6.0;7.0;7.5;8.0;8.6"), ('["T4", "L4"]', "7.5;8.6")])
+def test_the_arch_list_holds_only_what_the_rows_nvcc_knows(tmp_path, targets, archs):
+    arguments = blueprint(tmp_path, f'flavor = "devel"\ntarget_gpus = {targets}').arguments
+    assert (arguments["TORCHKILN_ARCH_LIST"], arguments["TORCHKILN_MAX_GCC"]) == (archs, "11")
+
+
+def test_an_image_past_max_age_is_stale_unless_the_run_may_not_build(tmp_path):
+    plan, bases = blueprint(tmp_path, "max_age = 30"), {"python:3.10-slim-bookworm": "sha256:1"}
+
+    def aged(days):
+        labels = labels_for(plan, bases)
+        built = (datetime.now(timezone.utc) - timedelta(days=days)).isoformat()
+        return labels | {INPUTS: json.dumps(json.loads(labels[INPUTS]) | {"built": built})}
+
+    assert staleness(aged(29), plan, bases) is None
+    assert staleness(aged(31), plan, bases).expired
+    assert staleness(aged(31), plan, None) is None
+    assert "not built by torchkiln" in staleness({INPUTS: "[]"}, plan, bases).reason
+
+
+def test_bases_are_pinned_unless_that_would_replace_a_stage_and_no_secret_is_an_argument(tmp_path):
+    Project(tmp_path).write("image/Dockerfile", "FROM node AS node\nRUN make\nFROM debian:12\nCOPY --from=node /a /a\n")
+    plan = blueprint(tmp_path, 'dockerfile = "image/Dockerfile"')
+    bases = {name: Base("sha256:1", f"{name}@sha256:1") for name in ("node", "debian:12")}
+    network = Network(index="https://ada:hunter22@a.example", proxies={"HTTPS_PROXY": "http://ada:hunter22@b.example"})
+    command = prepare(plan, bases, network, tmp_path / "out")
+    pinned = [argument for argument in command if "docker-image://" in argument]
+    assert pinned == ["--build-context=debian:12=docker-image://debian:12@sha256:1"]
+    assert "--build-arg=HTTPS_PROXY" in command
+    assert "hunter22" not in " ".join(command)
+
+
+def test_the_rows_from_pypi_have_current_locks():
+    locked = [row.id for row in load(ROOT / "versions.toml") if current_lock(row)]
+    on_pypi = ["cuda10.2-torch1.9.0", "cuda11.7-torch2.0.0", "cuda12.8-torch2.8.0", "cuda13.2-torch2.16.0"]
+    assert {*on_pypi, "cuda13.2-torch2.16.0-devel"} <= set(locked)

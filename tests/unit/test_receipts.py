@@ -1,0 +1,47 @@
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from torchkiln.errors import ConfigError
+from torchkiln.gate.gate import Training, Verdict
+from torchkiln.gate.inspection import Contents
+from torchkiln.publish.receipts import Receipt, merged, parse_receipt
+
+FAILED = Verdict(False, Contents(), (), None, ())
+ON_CPU, ON_GPU = (Verdict(True, Contents(), (), Training(gpu, "device", 0.97, 1), ()) for gpu in (False, True))
+
+
+def after(*verdicts, receipt=None, gate="gate"):
+    receipt = receipt or Receipt()
+    for verdict in verdicts:
+        receipt = receipt.after(verdict, gate, True)
+    return receipt
+
+
+def test_a_pass_on_a_gpu_replaces_one_on_a_cpu_and_not_the_other_way():
+    for order in ((ON_CPU, ON_GPU), (ON_GPU, ON_CPU)):
+        assert [entry.on_gpu for entry in after(*order).passes] == [True]
+
+
+def test_a_failure_cancels_the_passes_of_every_gate_wherever_they_are_stored():
+    stored = after(ON_GPU, receipt=after(ON_GPU, gate="other"))
+    assert len(stored.passes) == 2
+    assert merged([stored, after(FAILED, receipt=stored)]).passes == ()
+    assert [entry.on_gpu for entry in merged([stored, after(FAILED, ON_CPU, receipt=stored)]).passes] == [False]
+
+
+def test_a_clock_that_is_ahead_elsewhere_changes_nothing():
+    ahead = datetime.now(timezone.utc) + timedelta(days=9)
+    passed = after(ON_GPU, receipt=Receipt(failed_at=ahead))
+    assert passed.best("gate")
+    assert after(FAILED, receipt=passed).passes == ()
+
+
+@pytest.mark.parametrize("document", [None, [], {"image": "other"}, {"image": "this", "passes": [{"gate": "x"}]}])
+def test_a_damaged_or_misplaced_receipt_counts_for_nothing(document):
+    assert parse_receipt(document, "this") is None
+
+
+def test_a_newer_format_is_never_taken_for_damage_and_overwritten():
+    with pytest.raises(ConfigError, match="newer torchkiln"):
+        parse_receipt({"format": 2, "image": "this"}, "this")
