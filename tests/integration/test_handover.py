@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.project import digest_in, registry_get, small_project, tags_in, unique
+from support.project import digest_in, publish_new_base, registry_get, small_project, tags_in, unique
 
 
 @pytest.fixture(params=["classic to containerd", "containerd to classic"])
@@ -23,18 +23,12 @@ def test_the_staged_bytes_are_the_published_bytes_though_the_base_moves(machines
     builder, tester, staging = machines
     base = f"{repository}-base:1"
 
-    def publish_base():
-        builder.write("base/Dockerfile", "FROM scratch\nCOPY file /file\n").write("base/file", unique())
-        builder.docker("buildx", "build", "--provenance=false", "--load", "--tag", base, "base")
-        builder.docker("push", base)
-        builder.docker("rmi", base)
-
     for project in (builder, tester):
         project.edit("image/Dockerfile", "scratch", base)
-    publish_base()
+    publish_new_base(builder, base)
     staged = builder.run("stage", "--json").expect(0).row["digest"]
     assert tags_in(repository) == set()
-    publish_base()
+    publish_new_base(builder, base)
 
     published = tester.run("push-all", "--no-build", "--json").expect(0).row
     assert (published["action"], published["tested"]["on_gpu"]) == ("retest", True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.doubled import CARD
-from support.project import digest_in, receipt_of, registry_get, small_project, tags_in, unique
+from support.project import digest_in, publish_new_base, receipt_of, registry_get, small_project, tags_in, unique
 from support.registries import free_port
 from torchkiln.publish.embedded import VOLUME
 
@@ -54,17 +54,11 @@ def test_each_change_costs_only_its_own_work(project, repository):
 def test_a_moved_base_rebuilds_and_a_gone_base_fails_only_its_row(project, repository):
     base = f"{repository}-base:1"
 
-    def publish_base():
-        project.write("base/Dockerfile", "FROM scratch\nCOPY file /file\n").write("base/file", unique())
-        project.docker("buildx", "build", "--provenance=false", "--load", "--tag", base, "base")
-        project.docker("push", base)
-        project.docker("rmi", base)
-
-    publish_base()
+    publish_new_base(project, base)
     project.edit("image/Dockerfile", "FROM scratch", "ARG BASE\nFROM $BASE")
     project.edit("versions.toml", 'tags = "one"', f'tags = "one"\nbuild_args = {{ BASE = "{base}" }}')
     push_all(project)
-    publish_base()
+    publish_new_base(project, base)
     assert project.run("status", "--json").expect(0).row["reason"] == f"the base {base} has a new digest"
     assert push_all(project)["reason"] == f"the base {base} has a new digest"
     layers = [

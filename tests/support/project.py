@@ -114,6 +114,13 @@ def small_project(root, repository, settings="", env=None):
     return project.write("versions.toml", f'{top}dockerfile = "image/Dockerfile"\n{settings}\n{table}')
 
 
+def publish_new_base(project, name):
+    project.write("base/Dockerfile", "FROM scratch\nCOPY file /file\n").write("base/file", unique())
+    project.docker("buildx", "build", "--provenance=false", "--load", "--tag", name, "base")
+    project.docker("push", name)
+    project.docker("rmi", name)
+
+
 def registry_get(repository, path, method="GET", **options):
     """Reads a plain registry without torchkiln's own client."""
     host, _, name = repository.partition("/")

@@ -20,13 +20,14 @@ from torchkiln.status import Status
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RUN = "file only force locked prune dry-run verbose json"
+CLAIMS = "cuda torch python flavor target-gpu oldest-driver waive"
 TASKS = {
     "plan": "file only since github json",
     "lock": "file only upgrade locked markdown json",
     "build": f"{RUN} inspect-only allow-cpu require-gpu",
     "stage": RUN,
     "push-all": f"{RUN} no-build allow-cpu require-gpu",
-    "check": "image cuda torch python flavor target-gpu oldest-driver waive gpu timeout allow-cpu require-gpu strict verbose json",
+    "check": f"image {CLAIMS} gpu timeout allow-cpu require-gpu strict verbose json",
     "status": "file only markdown github json",
     "show": "file only json",
     "init": "file cuda torch python github json",
