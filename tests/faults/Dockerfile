@@ -71,6 +71,12 @@ RUN echo 'import os; os._exit(0)' >/site/quit.pth
 FROM base AS start-up-hangs
 RUN echo 'import time; time.sleep(600)' >/site/sleep.pth
 
+FROM base AS entrypoint-in-the-way
+RUN install -D /any.so /opt/stubs/libcuda.so.1 \
+ && printf '#!/bin/sh\nexport CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=/opt/stubs:$LD_LIBRARY_PATH\nexec "$@"\n' >/start \
+ && chmod +x /start
+ENTRYPOINT ["/start"]
+
 # Healthy
 
 FROM base AS non-root
@@ -81,6 +87,9 @@ WORKDIR /home/scientist
 FROM base AS own-entrypoint
 ENTRYPOINT ["python", "-m", "http.server"]
 CMD ["8000"]
+
+FROM base AS entrypoint-with-a-banner
+ENTRYPOINT ["sh", "-c", "printf 'WARNING: no driver'; export NVIDIA_CPU_ONLY=1; exec \"$@\"", "-"]
 
 FROM base AS noisy
 COPY <<'END' /site/noise.py

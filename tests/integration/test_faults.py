@@ -38,6 +38,7 @@ BROKEN = {
         "extension-without-cuda": "error",
         "extension-broken": "error",
     },
+    "entrypoint-in-the-way": {"devices-hidden": "error", "stub-driver-on-path": "error"},
     "start-up-exits": {"probe-failed": "error"},
 }
 
@@ -54,7 +55,10 @@ def test_a_broken_image_gives_its_own_findings(inspect, target):
     assert "not-a-real-password" not in repr(found)
 
 
-@pytest.mark.parametrize("target", ["non-root", "own-entrypoint", "noisy", "virtual-environment", "whole-toolkit"])
+@pytest.mark.parametrize(
+    "target",
+    ["non-root", "own-entrypoint", "entrypoint-with-a-banner", "noisy", "virtual-environment", "whole-toolkit"],
+)
 def test_a_healthy_variation_gives_no_finding(inspect, target):
     found = inspect(target)
     assert found.findings == ()
@@ -70,15 +74,8 @@ def test_without_claims_it_says_what_the_image_holds(inspect):
 
 
 def test_the_image_is_held_to_every_claim(inspect):
-    found = inspect(
-        "base", cuda="11.8", python="3.9", target_gpus=("H100",), oldest_driver="440", waive=("target-gpu",)
-    )
-    assert {finding.check: finding.waived for finding in found.findings} == {
-        "cuda-build": False,
-        "python-version": False,
-        "oldest-driver": False,
-        "target-gpu": True,
-    }
+    found = inspect("base", cuda="11.8", python="3.9", target_gpus=("H100",), oldest_driver="440")
+    assert set(levels(found)) == {"cuda-build", "python-version", "oldest-driver", "target-gpu"}
 
 
 def test_an_extension_narrows_the_gpus(inspect):

@@ -187,8 +187,8 @@ def test_an_accepted_request_that_brings_nothing_is_the_machines_fault(hollow_en
 def test_the_chosen_card_is_the_one_requested(hollow_engine):
     old_nvidia_smi = (
         r"#!/bin/sh\ncase $1 in *compute_cap*) echo Field compute_cap is not a valid field to query.; exit 2;; esac\n"
-        r"echo 0, GPU-aa, NVIDIA H100 PCIe, 470.82.01, 81559, 81000, 0, Default, Disabled\n"
-        r"echo 1, GPU-bb, Tesla T4, 470.82.01, 15360, 15000, 0, Default, Disabled\n"
+        r"echo 0, GPU-aa, NVIDIA H100 PCIe, 470.82.01, 81000, 0, Default, Disabled\n"
+        r"echo 1, GPU-bb, Tesla T4, 470.82.01, 15000, 0, Default, Disabled\n"
     )
     install = f"RUN printf '{old_nvidia_smi}' >/usr/bin/nvidia-smi && chmod +x /usr/bin/nvidia-smi"
     with derived(hollow_engine, BASE, install, "ENV NVIDIA_VISIBLE_DEVICES=all") as image:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from torchkiln.errors import ConfigError
-from torchkiln.gate.kubernetes_job import job_manifest, read_template
+from torchkiln.gate.kubernetes_job import job_manifest, read_template, replaced_user
 from torchkiln.gate.kubernetes_runner import KubernetesRunner, Patience
 from torchkiln.gate.runner import Gpus, Job, NoGpu, Subject
 from torchkiln.matrix.row import Claims, Kubernetes
@@ -163,3 +163,18 @@ for module in pkgutil.walk_packages(torchkiln.__path__, "torchkiln."):
 print([name for name in sys.modules if "kubernetes" in name], "torchkiln.gate.gate" in sys.modules)
 """)
     assert result.stdout == "[] True\n", result.stderr
+
+
+def test_a_job_can_be_pinned_to_a_node(manifest):
+    assert "affinity" not in manifest()["spec"]["template"]["spec"]
+    affinity = manifest(node="node-7")["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]
+    [term] = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    assert term == {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node-7"]}]}
+
+
+@pytest.mark.parametrize(("user", "replaced"), [("app:staff", "app"), ("", "root"), ("1000", None)])
+def test_it_tells_whom_the_stand_in_replaces(user, replaced):
+    job, template = replace(JOB, image=replace(IMAGE, user=user)), read_template(None)
+    assert replaced_user(job, template) == replaced
+    template["spec"]["securityContext"]["runAsUser"] = 1234
+    assert replaced_user(job, template) is None

@@ -61,6 +61,7 @@ def test_what_the_cluster_did_is_never_the_images_fault(given, said):
         (start_error('unable to start container process: exec: "python": executable file not found in $PATH'), 127),
         (waiting("CreateContainerError", "container create failed: executable file `python` not found in $PATH"), 127),
         (start_error('unable to start container process: exec: "/entry.sh": permission denied'), 126),
+        (start_error('chdir to cwd ("/app") set in config.json failed: not a directory'), 126),
     ],
 )
 def test_what_the_image_did_is_an_exit_code(given, code):
@@ -138,9 +139,10 @@ def test_an_outage_neither_fails_the_step_nor_runs_it_twice(answers):
         (504, "Gateway Timeout"),
         (409, {"message": 'jobs.batch "torchkiln" already exists'}),
         (200, {"metadata": {"uid": "1"}}),
-        (200, {"items": [pod({"terminated": {"exitCode": 0, "reason": "Completed"}})]}),
+        (200, {"items": [pod({"terminated": {"exitCode": 0, "reason": "Completed"}}) | {"spec": {"nodeName": "n7"}}]}),
         (200, "unable to retrieve container logs for containerd://1"),
         (200, "done"),
         (500, "the Job's time to live will do"),
     ]
-    assert KubernetesRunner(Kubernetes()).run(JOB) == Outcome(0, "done")
+    outcome = KubernetesRunner(Kubernetes()).run(JOB)
+    assert (outcome, outcome.node, outcome.replaced_user) == (Outcome(0, "done"), "n7", "root")

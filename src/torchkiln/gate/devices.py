@@ -14,7 +14,7 @@ from torchkiln.gate.runner import Gpus, NoGpu
 from torchkiln.matrix import compat
 from torchkiln.matrix.row import Claims
 
-SMI_FIELDS = ("index", "uuid", "name", "driver_version", "memory.total", "memory.free", "memory.used", "compute_mode")
+SMI_FIELDS = ("index", "uuid", "name", "driver_version", "memory.free", "memory.used", "compute_mode")
 SMI_NEWER_FIELDS = ("mig.mode.current", "compute_cap")  # an older nvidia-smi refuses a query that names them
 IDLE_MIB = 64  # less than any process takes
 
@@ -26,8 +26,7 @@ class Card:
     name: str
     capability: tuple[int, int] | None  # None where neither the driver nor the table knows it
     driver: str
-    memory: int | None = None  # MiB
-    free_memory: int | None = None
+    free_memory: int | None = None  # MiB
     busy: bool = False  # its compute mode admits no further process
     mig: bool = False
 
@@ -59,7 +58,7 @@ def read_cards(output: str) -> tuple[Card, ...]:
         if len(values) < len(SMI_FIELDS) or not values[0].isdecimal() or not values[1].startswith("GPU-"):
             continue
         said = dict(zip(SMI_FIELDS + SMI_NEWER_FIELDS, values, strict=False))
-        total, free, used = (int(value) if value.isdecimal() else None for value in values[4:7])
+        free, used = (int(value) if value.isdecimal() else None for value in values[4:6])
         taken = said["compute_mode"].startswith("Exclusive") and (used or 0) > IDLE_MIB
         cards.append(
             Card(
@@ -68,7 +67,6 @@ def read_cards(output: str) -> tuple[Card, ...]:
                 name=said["name"],
                 capability=_capability(said.get("compute_cap", "")) or _capability(said["name"]),
                 driver=said["driver_version"],
-                memory=total,
                 free_memory=free,
                 busy=taken or said["compute_mode"] == "Prohibited",
                 mig=said.get("mig.mode.current") == "Enabled",

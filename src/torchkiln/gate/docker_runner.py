@@ -13,7 +13,7 @@ from torchkiln.gate.devices import Card
 from torchkiln.gate.docker_gpus import Survey, access_to, is_emulating, no_access, survey, toolkit_error
 from torchkiln.gate.host_faults import killed_for_memory
 from torchkiln.gate.leftovers import remove_leftovers
-from torchkiln.gate.runner import Gpus, Job, NoGpu, Outcome, Subject
+from torchkiln.gate.runner import IMAGE_CANNOT_START, Gpus, Job, NoGpu, Outcome, Overwhelmed, Subject
 from torchkiln.matrix.row import Claims
 
 __all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
@@ -21,7 +21,6 @@ __all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
 HELPER_IMAGE = "debian:bookworm-slim"
 FRESH_SECONDS = 60
 NO_SUCH_COMMAND = re.compile("executable file not found|no such file|not a directory")
-IMAGE_CANNOT_START = re.compile("unable to find (user|group)|chdir to cwd|Cannot mkdir|uids and gids must be")
 EMULATOR_FAILED = re.compile(
     "qemu: uncaught|rosetta error|exec format error|Illegal instruction|Segmentation fault|SIG(ILL|SEGV)"
 )
@@ -81,7 +80,7 @@ class DockerRunner:
         if is_emulating(self._engine) and job.image.platform == "linux/amd64" and _emulator_failed(result):
             what = "ran out of time" if result.exit_code is None else "crashed"
             engine = self._engine.info["Architecture"]
-            raise MachineError(
+            raise Overwhelmed(
                 f"The image {what} under emulation: it is amd64, and the engine is {engine}.",
                 "That says nothing about the image. Run this on an x86_64 machine, or point DOCKER_HOST at one.",
                 output=result.output,
@@ -100,7 +99,7 @@ class DockerRunner:
         found = self._survey()
         if isinstance(found, NoGpu):
             raise MachineError(found.reason, found.hint)
-        cards = devices.named(found.cards, gpus.ids) if gpus.ids else found.cards[: gpus.count]
+        cards = devices.named(found.cards, gpus.ids)
         # Under WSL, "all" is the only name that there is.
         return access_to(self._engine, found.route, None if len(cards) == len(found.cards) else cards)
 

@@ -82,6 +82,7 @@ class _Gate:
         self.progress = progress
         self.strict = strict
         self.verdict = Verdict(False, Contents(), (), None, ())
+        self.torch_archs: tuple[str, ...] = ()
 
     @property
     def needs(self) -> Needs:
@@ -91,6 +92,7 @@ class _Gate:
         with self.progress.step("inspect") as step:
             found = inspect(self.bench.runner, self.bench.image, self.claims, self.bench.timeout)
             self.verdict = replace(self.verdict, contents=found.contents)
+            self.torch_archs = found.torch_archs
             step.summary = found.contents.summary
             self._judge(found.findings)
             self.bench = replace(self.bench, python=found.python, through_entrypoint=found.through_entrypoint)
@@ -110,7 +112,7 @@ class _Gate:
             if isinstance(found, Gpus):
                 cards.enter_context(self.bench.runner.hold(found))
                 self.bench = replace(self.bench, gpus=found)
-            training = train(self.bench, self.claims, self.needs)
+            training = train(self.bench, self.claims, Needs(self.claims.cuda, self.torch_archs))
             self.verdict = replace(self.verdict, training=training)
             step.summary = f"{training.accuracy:.1%} on {training.device}"
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, ValidationError
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.bench import Bench, inside, told
-from torchkiln.gate.runner import FILES_DIR, Outcome
+from torchkiln.gate.bench import Bench, inside, told, without_markers
+from torchkiln.gate.runner import FILES_DIR, Outcome, Overwhelmed
 from torchkiln.matrix import compat
 
 NEEDED_MIB = 1024
@@ -28,6 +28,8 @@ WANTS_NEWER_DRIVER = re.compile(
     "driver on your system is too old|driver version is insufficient|compiled with an unsupported toolchain"
     "|not supported in the installed CUDA driver"
 )
+SHUT_OUT = re.compile("[Pp]ermission denied|own user cannot open")
+NOT_AT_HOME = re.compile("has no (torch|`python`)|No module named|command not found")  # as after `pip install --user`
 
 
 class SeenCard(BaseModel, frozen=True):
@@ -61,7 +63,7 @@ def nothing_arrived(what: str, *, output: str = "") -> MachineError:
 
 
 def killed_for_memory(output: str) -> MachineError:
-    return MachineError(
+    return Overwhelmed(
         "The container was killed, as happens when the machine runs out of memory.",
         "Give the engine or the pod 4 GB of memory or more, or run fewer rows at once.",
         output=output,
@@ -88,25 +90,49 @@ def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
         raise MachineError(f"The GPU failed: {broken[0]}.", "Name another card with `gpu`.", output=output)
 
 
+def blame_stand_in(outcome: Outcome, said: str) -> None:
+    """Raises if what was said of a failure may come of a cluster's running the image as another user than its own."""
+    user = outcome.replaced_user
+    if user and (SHUT_OUT.search(said) or (user != "root" and NOT_AT_HOME.search(said))):
+        raise MachineError(
+            f"The image failed under a stand-in for its own user, {user}, so it has not been judged.",
+            f"Set `securityContext.runAsUser` in the pod template to the id of {user}, or give the image's USER as a "
+            "number other than 0.",
+            output=said,
+        )
+
+
 def blame_after_training(bench: Bench, needs: Needs, outcome: Outcome) -> None:
     """For a job that fails on cards which have just trained. Those can still be the wrong ones for other code."""
     blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    blame_stand_in(outcome, outcome.output)
     if bench.gpus and ("no kernel image is available" in outcome.output or WANTS_NEWER_DRIVER.search(outcome.output)):
-        blame_from_witness(bench, needs, outcome.output)
+        blame_from_witness(bench, needs, outcome)
 
 
-def blame_from_witness(bench: Bench, needs: Needs, output: str) -> None:
-    """Raises unless working cards arrive in such a container, and ones that this image should be able to use."""
-    env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
-    said = bench.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env).output
-    try:
-        evidence = Evidence.model_validate_json(told(said, "GPU_EVIDENCE") or "")
-    except ValidationError:
-        # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
-        message = "With a GPU, the container could not even say what it had been given."
-        raise MachineError(message, CHECK_THE_HOST, output=f"{output}\n{said}") from None
+def blame_from_witness(bench: Bench, needs: Needs, failed: Outcome) -> None:
+    """Raises unless working cards arrived for the job that failed, and ones that this image should be able to use."""
+    output = without_markers(failed.output, "GPU_EVIDENCE")
+    evidence = _evidence(failed.output)
+    # The image's own NVIDIA_DRIVER_CAPABILITIES may be what kept the driver out.
+    if evidence is None or (evidence.device_files and evidence.driver is None):
+        env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
+        nearby = replace(bench, node=failed.node)
+        said = nearby.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env).output
+        evidence = _evidence(said)
+        if evidence is None:
+            # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
+            message = "With a GPU, the container could not even say what it had been given."
+            raise MachineError(message, CHECK_THE_HOST, output=f"{output}\n{said}")
     _blame_delivery(evidence, bench.gpus.count if bench.gpus else 0, output)
     _blame_mismatch(evidence, needs, output)
+
+
+def _evidence(output: str) -> Evidence | None:
+    try:
+        return Evidence.model_validate_json(told(output, "GPU_EVIDENCE") or "")
+    except ValidationError:
+        return None
 
 
 def _blame_delivery(evidence: Evidence, gpus: int, output: str) -> None:

@@ -16,15 +16,14 @@ from torchkiln.gate.bench import Bench, portable_bytes, told
 from torchkiln.gate.checks import configuration, hardware, judge
 from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
 from torchkiln.gate.findings import Finding
-from torchkiln.gate.host_faults import blame_from_output, killed_for_memory
+from torchkiln.gate.host_faults import blame_from_output, blame_stand_in, killed_for_memory
 from torchkiln.gate.probe.credentials import scrub
 from torchkiln.gate.runner import FILES_DIR, Job, Outcome, Runner, Subject
-from torchkiln.matrix.check_names import UNWAIVABLE
 from torchkiln.matrix.row import Claims
 
 PROBE = "probe.pyz"
 PYTHONS = ("python", "python3")
-# An entrypoint may be a server that ignores its arguments, and it is only ever tried as a last resort.
+# An entrypoint may be a server that ignores its arguments, so it gets this long only as a last resort.
 ENTRYPOINT_SECONDS = 120
 
 
@@ -60,7 +59,8 @@ class Inspection:
     contents: Contents
     findings: tuple[Finding, ...]
     python: tuple[str, ...] = ("python",)  # the command that starts the Python that has torch
-    through_entrypoint: bool = False  # that command works only after the image's own entrypoint
+    through_entrypoint: bool = False  # that command needs the image's own entrypoint, or is changed by it
+    torch_archs: tuple[str, ...] = ()  # `contents.archs` before extensions narrowed them
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def inspect(runner: Runner, image: Subject, claims: Claims, timeout: float) -> I
     findings = list(configuration.platform(image))
     if findings or claims.flavor == "manylinux":
         findings += configuration.credentials_left_in(image, {})
-        return Inspection(Contents(), _for_report(findings, claims))
+        return Inspection(Contents(), _errors_first(findings))
 
     attempt = _find_torch(Bench(runner, image, timeout), claims)
     facts, contents = attempt.facts, Contents()
@@ -98,9 +98,11 @@ def inspect(runner: Runner, image: Subject, claims: Claims, timeout: float) -> I
         case = Case(facts, facts.torch, image, claims)
         findings += judge(case)
         contents = _contents(case)
+    errors = [each.seen for each in findings if each.level == "error" and each.check not in claims.waive]
+    blame_stand_in(attempt.outcome, "\n".join(errors))
     findings += configuration.credentials_left_in(image, _credential_files(attempt))
-    bench = attempt.bench
-    return Inspection(contents, _for_report(findings, claims), bench.python, bench.through_entrypoint)
+    bench, archs = attempt.bench, facts.torch.archs if facts and facts.torch else ()
+    return Inspection(contents, _errors_first(findings), bench.python, bench.through_entrypoint, archs)
 
 
 @cache
@@ -123,11 +125,22 @@ def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
         for python in PYTHONS:
             attempt = _run_probe(replace(each, python=(python,)), claims)
             if attempt.facts and attempt.facts.torch and attempt.facts.torch.imported:
-                return attempt
+                return _as_users_start_it(attempt, attempt.facts.executable, claims)
             attempts.append(attempt)
             if attempt.outcome.exit_code is None or (attempt.facts and attempt.facts.torch):
                 break  # `python3` would be the same Python
     return max(attempts, key=lambda attempt: attempt.reach)
+
+
+def _as_users_start_it(attempt: _Attempt, executable: str, claims: Claims) -> _Attempt:
+    """torch imports without the entrypoint. That can still hide the GPUs, or put a stub before the driver."""
+    if attempt.bench.through_entrypoint or not attempt.bench.entrypoint_matters():
+        return attempt
+    through = replace(attempt.bench, through_entrypoint=True)
+    attempt = _run_probe(through, claims)
+    if attempt.facts and attempt.facts.torch:
+        return attempt
+    return _run_probe(replace(through, python=(executable,)), claims)  # it has changed PATH too
 
 
 def _run_probe(bench: Bench, claims: Claims) -> _Attempt:
@@ -219,9 +232,5 @@ def _cudnn_version(number: int) -> str:
     return f"{major}.{rest // 100}"
 
 
-def _for_report(findings: Iterable[Finding], claims: Claims) -> tuple[Finding, ...]:
-    """Errors first, with the waived ones marked."""
-    excused = set(claims.waive) - UNWAIVABLE
-    return tuple(
-        replace(finding, waived=finding.check in excused) for finding in sorted(findings, key=lambda each: each.level)
-    )
+def _errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: each.level))

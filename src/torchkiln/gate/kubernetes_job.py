@@ -112,6 +112,10 @@ def job_manifest(name: str, job: Job, template: Manifest, *, deadline: int, keep
     # Without a GPU too: the template's selector may name only GPU nodes, and these then have the image already.
     if not any(toleration.get("key") == GPU for toleration in pod["tolerations"]):
         pod["tolerations"].append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+    if job.node:  # not `nodeName`, which would go round the scheduler and fail if the node's cards are taken
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [job.node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        pod["affinity"] = (pod.get("affinity") or {}) | {"nodeAffinity": required}
 
     _set_resources(pod, container, job.gpus.count if job.gpus else 0)
     _set_env(container, job, has_stand_in_user=_restrict(pod, container, job))
@@ -133,6 +137,14 @@ def job_manifest(name: str, job: Job, template: Manifest, *, deadline: int, keep
             "template": {"metadata": metadata, "spec": pod},
         },
     }
+
+
+def replaced_user(job: Job, template: Manifest) -> str | None:
+    """The image's user, if this job's pod runs as the stand-in instead."""
+    pod = copy.deepcopy(template["spec"])
+    container = pod["containers"][0] if pod["containers"] else Container().model_dump()
+    user = job.image.user.partition(":")[0]
+    return ("root" if user in ("", "0") else user) if _restrict(pod, container, job) else None
 
 
 def files_manifest(name: str, job: Job, owner_uid: str) -> Manifest:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -20,7 +20,14 @@ from torchkiln.progress import Progress
 try:
     from torchkiln.gate import kubernetes_status as status
     from torchkiln.gate.kubernetes_api import ApiError, Cluster
-    from torchkiln.gate.kubernetes_job import TEMPLATE_HINT, Manifest, files_manifest, job_manifest, read_template
+    from torchkiln.gate.kubernetes_job import (
+        TEMPLATE_HINT,
+        Manifest,
+        files_manifest,
+        job_manifest,
+        read_template,
+        replaced_user,
+    )
 except ModuleNotFoundError as error:
     raise MachineError(
         f'runner = "kubernetes" needs the Kubernetes client, and {sys.executable} has no module {error.name!r}.',
@@ -100,7 +107,7 @@ class KubernetesRunner:
         finally:
             self._delete(name)  # live or not: the Job may exist though its creation seemed to fail
         self._pause(0)
-        return outcome
+        return replace(outcome, replaced_user=replaced_user(job, self._template))
 
     def close(self) -> None:
         """From any thread: deletes the live Jobs, and makes `run` raise KeyboardInterrupt from now on."""
@@ -141,12 +148,12 @@ class KubernetesRunner:
 
     def _follow(self, name: str, timeout: float) -> Outcome:
         wait = _Wait(self._patience, self._progress)
-        pod_name, out_of_time_at, interval = "", math.inf, 0.1
+        pod_name, node, out_of_time_at, interval = "", None, math.inf, 0.1
         while True:
             pod = self._retry(partial(self._cluster.pod, name))
             state: status.Waiting | status.Running | status.Ended
             if pod:
-                pod_name = pod["metadata"]["name"]
+                pod_name, node = pod["metadata"]["name"], pod.get("spec", {}).get("nodeName")
                 state = status.of_pod(pod, partial(self._warnings, pod_name))
             elif pod_name:
                 said = [event.get("message", "") for event in self._retry(partial(self._cluster.events, pod_name))]
@@ -156,12 +163,12 @@ class KubernetesRunner:
                 state = status.without_pod(self._retry(partial(self._cluster.job, name)), partial(self._warnings, name))
 
             if isinstance(state, status.Ended):
-                return Outcome(state.exit_code, state.never_started or self._log(pod_name))
+                return Outcome(state.exit_code, state.never_started or self._log(pod_name), node)
             if isinstance(state, status.Waiting):
                 wait.bear(state)
             elif time.monotonic() >= out_of_time_at:
                 # A lost node looks like a hung command, but gives no log, so this raises for it.
-                return Outcome(None, self._log(pod_name))
+                return Outcome(None, self._log(pod_name), node)
             else:
                 out_of_time_at = min(out_of_time_at, time.monotonic() + timeout)
             interval = min(interval * 1.15, 2)

@@ -11,6 +11,7 @@ from kubernetes.utils import parse_quantity
 
 from torchkiln.errors import MachineError
 from torchkiln.gate.kubernetes_job import CONTAINER, Manifest
+from torchkiln.gate.runner import IMAGE_CANNOT_START, Overwhelmed
 
 # The warnings among an object's events, oldest first. A function, because most polls need none.
 Warnings = Callable[[], list[str]]
@@ -120,7 +121,7 @@ def _before_start(waiting: Manifest, warnings: Warnings) -> Waiting:
 def _ending(ended: Manifest) -> Ended:
     reason = ended.get("reason")
     if reason == "OOMKilled":
-        raise MachineError("The gate's pod ran out of memory: OOMKilled.", MEMORY_HINT)
+        raise Overwhelmed("The gate's pod ran out of memory: OOMKilled.", MEMORY_HINT)
     if reason in (None, "Error", "Completed"):
         return Ended(ended["exitCode"])
     if lacking := _lacks_command(ended):
@@ -134,7 +135,7 @@ def _lacks_command(state: Manifest) -> Ended | None:
         return None
     if NO_COMMAND.search(message):
         return Ended(127, message)
-    return Ended(126, message) if NOT_EXECUTABLE.search(message) else None
+    return Ended(126, message) if NOT_EXECUTABLE.search(message) or IMAGE_CANNOT_START.search(message) else None
 
 
 def _disruption(pod: Manifest) -> str:

@@ -1,19 +1,23 @@
 """Trains on MNIST in the image, and believes only a report that holds up."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, ValidationError
 
-from torchkiln.errors import ImageError
+from torchkiln.errors import ImageError, MachineError
 from torchkiln.files import shipped
-from torchkiln.gate.bench import Bench, portable_bytes, told
-from torchkiln.gate.host_faults import Needs, blame_from_output, blame_from_witness
+from torchkiln.gate.bench import Bench, inside, portable_bytes, told, without_markers
+from torchkiln.gate.host_faults import Needs, blame_from_output, blame_from_witness, blame_stand_in
 from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix.compat import numbers
 from torchkiln.matrix.row import Claims
 
 MIN_ACCURACY = 0.95
 DIGITS = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+NCCL_FAILED = re.compile(r"NCCL (error|WARN|timeout|communicator)|nccl\w+Error|collective operation timeout")
+OVER_SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,12 @@ def training_files() -> dict[str, bytes]:
 
 def train(bench: Bench, claims: Claims, needs: Needs) -> Training:
     """Raises ImageError if the image is at fault, and MachineError if the machine is."""
-    outcome = _launch(bench)
+    outcome = _launch(bench, {})
     report = _read_report(outcome.output)
     if report is None or not report.ok or outcome.exit_code != 0:
         raise _failure(bench, outcome, report, needs)
     if objection := _objection(report, bench, claims):
-        raise ImageError(objection, output=outcome.output)
+        raise ImageError(objection, output=without_markers(outcome.output, "GPU_EVIDENCE"))
     names = list(dict.fromkeys(report.devices))
     device = f"{report.world_size} × {names[0]}" if report.world_size > 1 and len(names) == 1 else ", ".join(names)
     return Training(bench.gpus is not None, device, report.accuracy, report.seconds)
@@ -70,7 +74,7 @@ def _ranks(bench: Bench) -> int:
     return bench.gpus.count if bench.gpus else 1
 
 
-def _launch(bench: Bench) -> Outcome:
+def _launch(bench: Bench, extra_env: Mapping[str, str]) -> Outcome:
     arguments = [f"{FILES_DIR}/mnist.py", "--json", f"--min-accuracy={MIN_ACCURACY}"]
     if _ranks(bench) > 1:
         arguments = [*launcher(_ranks(bench)), *arguments, "--backend=nccl"]
@@ -78,7 +82,10 @@ def _launch(bench: Bench) -> Outcome:
     else:
         arguments += [] if bench.gpus else ["--no-cuda"]
         env = {"WORLD_SIZE": "1", "RANK": "0"}  # an image made for a cluster may set others
-    return bench.run_python(*arguments, files=training_files(), env=env)
+    files = training_files()
+    if bench.gpus:  # another container may get other cards, so the witness looks at these first
+        arguments, files = [f"{FILES_DIR}/witness.py", *arguments], files | inside("witness.py")
+    return bench.run_python(*arguments, files=files, env={**env, **extra_env})
 
 
 def _read_report(output: str) -> Report | None:
@@ -117,11 +124,14 @@ def _agrees(claimed: str, seen: str) -> bool:
 
 
 def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs) -> ImageError:
-    blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    shown = replace(outcome, output=without_markers(outcome.output, "GPU_EVIDENCE"))
+    blame_from_output(shown, on_gpu=bench.gpus is not None)
+    blame_stand_in(shown, report.message if report else shown.output)
     hint = ""
     # A model that came as far as a poor accuracy had its GPU.
     if bench.gpus and not (report and report.error == "accuracy"):
-        blame_from_witness(bench, needs, outcome.output)
+        blame_from_witness(bench, needs, outcome)
+        _blame_links(bench, shown)
         hint = "The GPU and its driver did reach the container, so the fault is in the image."
     if report and not report.ok:
         message = "Training failed: " + report.message.partition("\n")[0]
@@ -129,4 +139,19 @@ def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs
         message = "Training ended without its report, so nothing shows that it ran."
     else:
         message = f"Training {bench.ending(outcome)}."
-    return ImageError(message, hint, output=outcome.output)
+    return ImageError(message, hint, output=shown.output)
+
+
+def _blame_links(bench: Bench, failed: Outcome) -> None:
+    """Raises if cards that could not train together can, once NCCL does without the host's direct links."""
+    if _ranks(bench) == 1 or not (failed.exit_code is None or NCCL_FAILED.search(failed.output)):
+        return
+    again = _launch(replace(bench, node=failed.node), OVER_SOCKETS)
+    report = _read_report(again.output)
+    if again.exit_code == 0 and report and report.ok:
+        raise MachineError(
+            "The GPUs train together only with NCCL_P2P_DISABLE=1 and NCCL_SHM_DISABLE=1, so the host's links between "
+            "them are at fault.",
+            "Check the host's PCIe ACS and IOMMU settings and its /dev/shm, or gate on one GPU.",
+            output=failed.output,
+        )

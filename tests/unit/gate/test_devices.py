@@ -10,9 +10,9 @@ from torchkiln.gate.runner import Gpus, NoGpu
 from torchkiln.matrix.row import Claims
 
 ROW = Claims(cuda="11.7", torch="2.0.0")
-H100 = Card("0", "GPU-aa00", "NVIDIA H100", (9, 0), "550.54.14", 81559, 81000)
-A100 = Card("1", "GPU-aa11", "NVIDIA A100", (8, 0), "550.54.14", 40960, 40000)
-T4 = Card("2", "GPU-bb22", "Tesla T4", (7, 5), "550.54.14", 15360, 15000)
+H100 = Card("0", "GPU-aa00", "NVIDIA H100", (9, 0), "550.54.14", 81000)
+A100 = Card("1", "GPU-aa11", "NVIDIA A100", (8, 0), "550.54.14", 40000)
+T4 = Card("2", "GPU-bb22", "Tesla T4", (7, 5), "550.54.14", 15000)
 CARDS = (H100, A100, T4)
 
 
@@ -23,12 +23,12 @@ def taking(*cards):
 def test_cards_are_read_from_nvidia_smi():
     first, second, third = read_cards(
         "Unable to determine the device handle for GPU 0000:3B:00.0: Unknown Error\n"
-        "0, GPU-aa00, NVIDIA H100, 550.54.14, 81559, 81000, 1, Exclusive_Process, Disabled, 9.0\r\n"
-        "1, GPU-b, NVIDIA A100, 550.54.14, [N/A], [N/A], [N/A], Default, Enabled, 8.0\n"
-        "2, GPU-c, Tesla T4, 550.54.14, 15360, 9000, 6000, Exclusive_Process, [N/A], 7.5\n"
+        "0, GPU-aa00, NVIDIA H100, 550.54.14, 81000, 1, Exclusive_Process, Disabled, 9.0\r\n"
+        "1, GPU-b, NVIDIA A100, 550.54.14, [N/A], [N/A], Default, Enabled, 8.0\n"
+        "2, GPU-c, Tesla T4, 550.54.14, 9000, 6000, Exclusive_Process, [N/A], 7.5\n"
     )
     assert first == H100
-    assert (second.memory, second.mig, second.trouble) == (None, True, "")
+    assert (second.free_memory, second.mig, second.trouble) == (None, True, "")
     assert third.busy and not third.mig
 
 

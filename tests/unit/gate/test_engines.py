@@ -20,7 +20,7 @@ IMAGE = Subject("sha256:abc", "linux/amd64")
 ROW = Claims(cuda="11.7", torch="2.0.0")
 NO_HOOK = NotStarted('could not select device driver "nvidia" with capabilities: [[gpu]]')
 ACCEPTED = NotStarted('exec: "/nothing": stat /nothing: no such file or directory')
-T4 = "{0}, GPU-{0}, Tesla T4, 550.54.14, 15360, {1}, 0, Default, [N/A], 7.5\n"
+T4 = "{0}, GPU-{0}, Tesla T4, 550.54.14, {1}, 0, Default, [N/A], 7.5\n"
 TWO_CARDS = Ended(0, T4.format(0, 9000) + T4.format(1, 15000), False)
 DONE = Ended(0, "", False)
 CDI = {"CDISpecDirs": ["/etc/cdi"]}

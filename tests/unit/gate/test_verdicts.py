@@ -28,7 +28,7 @@ BUILT = "GATE_NVCC Cuda compilation tools, release {}, V0\nGATE_BUILT 8.0\n"
 
 class Trial:
     def __init__(self):
-        self.inspection = Inspection(CONTENTS, ())
+        self.inspection = Inspection(CONTENTS, (), torch_archs=CONTENTS.archs)
         self.progress = Recorder()
         self.asked = []
 
@@ -200,6 +200,47 @@ def test_two_gpus_train_together_over_nccl(trial):
 @pytest.mark.parametrize(("changes", "reason"), [({"backend": "gloo"}, "not NCCL"), ({"world_size": 1}, "used 1")])
 def test_two_gpus_must_both_be_used(trial, changes, reason):
     assert reason in trial(report(**TWO | changes), found=Gpus(2)).failure
+
+
+def witnessed(outcome, **seen):
+    return replace(outcome, output=f"\n{evidence(**seen).output}{outcome.output}", node="node-7")
+
+
+def test_the_container_that_trains_is_its_own_witness(trial):
+    with pytest.raises(MachineError, match="CUDA_ERROR_UNKNOWN"):
+        trial(witnessed(NO_CUDA, error="CUDA_ERROR_UNKNOWN"))
+    [job] = trial.runner.jobs
+    assert job.command[1].endswith("/witness.py") and "witness.py" in job.files
+    verdict = trial(witnessed(NO_CUDA))
+    assert not verdict.passed and verdict.output == NO_CUDA.output
+
+
+def test_a_driver_that_the_image_may_have_kept_out_is_sought_on_the_same_node(trial):
+    assert not trial(witnessed(NO_CUDA, driver=None, cards=None), evidence()).passed
+    assert [job.node for job in trial.runner.jobs] == [None, "node-7"]
+
+
+def test_an_extensions_archs_do_not_excuse_a_failed_training(trial):
+    trial.finds(contents=replace(CONTENTS, archs=("sm_86",)))
+    assert "cuDNN error" in trial(witnessed(crash("cuDNN error"))).failure
+
+
+@pytest.mark.parametrize("failure", [Outcome(None, ""), crash("ncclSystemError: System call failed")])
+def test_nccl_is_tried_again_without_the_hosts_links(trial, failure):
+    failure = witnessed(failure, cards=[{"name": "A100", "capability": [8, 0]}] * 2)
+    with pytest.raises(MachineError, match="only with NCCL_P2P_DISABLE=1"):
+        trial(failure, report(**TWO), found=Gpus(2))
+    first, again = trial.runner.jobs
+    assert again.env == {**first.env, "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"} and again.node == "node-7"
+    assert not trial(failure, failure, found=Gpus(2)).passed
+
+
+def test_a_test_that_a_stand_in_user_may_not_run_gives_no_verdict(trial):
+    denied = Outcome(1, "/app/x: Permission denied\nGATE_EXIT 1\n")
+    assert not trial(report(), denied, tests=("x",)).passed
+    assert not trial(report(), replace(FAILED, replaced_user="app"), tests=("x",)).passed
+    with pytest.raises(MachineError, match="runAsUser"):
+        trial(report(), replace(denied, replaced_user="app"), tests=("x",))
 
 
 def finding(check, level="error"):

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -67,3 +69,12 @@ def test_a_stub_in_the_image_is_not_a_driver_that_arrived(testify):
 def test_it_passes_on_the_drivers_own_error(testify):
     seen = testify(["/usr/lib/libcuda.so.550.54"], failing="cuDevicePrimaryCtxRetain")
     assert seen.driver and seen.error == "CUDA_ERROR_DEVICE_UNAVAILABLE"
+
+
+def test_it_speaks_first_and_then_becomes_the_program_with_the_images_variables(tmp_path):
+    (tmp_path / "ctypes.py").write_text("raise ImportError")  # keeps it off this machine's driver
+    program = "import os; print('hidden', os.environ['CUDA_VISIBLE_DEVICES']); raise SystemExit(7)"
+    env = {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": str(tmp_path)}
+    ran = subprocess.run([sys.executable, witness.__file__, "-c", program], env=env, capture_output=True, text=True)
+    assert ran.returncode == 7 and ran.stdout.endswith("\nhidden -1\n")
+    assert Evidence.model_validate_json(told(ran.stdout, "GPU_EVIDENCE")).cards is None

@@ -72,6 +72,12 @@ HEALTHY = {
     "an optional library": loading({"_C.so": None, "video.so": "OSError: libavcodec.so.58: cannot open"}),
     "a library for each torch": loading({"addon_torch20-cuda.so": None, "addon_torch24-cpu.so": UNDEFINED}),
     "an extension that needs the driver": loading({"_C.so": "OSError: libcuda.so.1: cannot open shared object"}),
+    "torio without FFmpeg": loading(
+        {f"libtorio_ffmpeg{n}.so": f"OSError: libavutil.so.{52 + n}: cannot open shared object" for n in (4, 5, 6)}
+    ),
+    "a plug-in for MPI": loading({"comm.so": "OSError: libmpi.so.40: cannot open shared object file"}),
+    "a decoder that needs the driver": loading({"_C.so": "OSError: libnvcuvid.so.1: cannot open shared object"}),
+    "a call into the driver": loading({"fused.so": "OSError: /ops/fused.so: undefined symbol: cuGetErrorString"}),
     "all capabilities": case(env={"NVIDIA_DRIVER_CAPABILITIES": "all"}),
     "NVIDIA's base": case(
         env={"CUDA_VERSION": "11.7.1", "NVIDIA_REQUIRE_CUDA": NVIDIAS}, claims={"oldest_driver": "470"}
@@ -96,6 +102,10 @@ ERRORS = [
     ("torchvision-mismatch", case({"torchvision_error": "operator torchvision::nms does not exist"})),
     ("extension-broken", loading({"ops.so": "it died of SIGSEGV"})),
     ("extension-broken", loading({"io.so": None, "kernels.so": UNDEFINED})),
+    ("extension-broken", loading({"ops.so": "OSError: libcudart.so.12: cannot open shared object file"})),
+    ("extension-broken", loading({"_C.so": "OSError: libopencv_core.so.4: cannot open shared object file"})),
+    ("extension-broken", loading({"av4.so": "OSError: libavutil.so.56: cannot open", "av6.so": UNDEFINED})),
+    ("cuda-library-missing", case(libraries=[lib("libnvrtc-builtins.so.11.1", path=None)])),
     ("extension-without-cuda", case(extensions=[ext(says_cpu_only=True)])),
     ("extension-without-cuda", case(extensions=[ext(package="torchvision")])),
     ("extension-for-other-gpus", case(extensions=[ext("sm_90", "compute_90")])),
@@ -125,6 +135,7 @@ ERRORS = [
 WARNINGS = [
     ("numpy-missing", case({"numpy_error": "ModuleNotFoundError: No module named 'numpy'"})),
     ("cpp-extension-broken", case({"cpp_extension_error": "ImportError"})),
+    ("nvrtc-name-missing", case(libraries=[lib("libnvrtc-builtins.so.11.1", path=None, misnamed="/site/b.so")])),
     ("unnamed-user", case({"asks_for_user_name": "codecache.py"})),
     *[("pip-install-broken", case(pip={fact: True})) for fact in ("externally_managed", "wants_venv")],
     ("pip-install-broken", case(pip={"present": False})),

@@ -2,6 +2,7 @@ import ast
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from torchkiln.errors import MachineError
 from torchkiln.gate import probe
 from torchkiln.gate.checks.facts import Facts
 from torchkiln.gate.inspection import Contents, inspect, probe_archive
-from torchkiln.gate.runner import Outcome, Subject
+from torchkiln.gate.runner import FILES_DIR, Outcome, Overwhelmed, Subject
 from torchkiln.matrix.row import Claims
 
 IMAGE = Subject("id", "linux/amd64")
@@ -68,9 +69,9 @@ def test_an_entrypoint_that_does_not_help_leaves_the_first_diagnosis():
         (Outcome(1, "cannot reach https://me:made-up@mirror.invalid"), "exit code 1: cannot reach https://me:***@"),
     ],
 )
-def test_a_probe_without_facts_fails_whatever_is_waived(outcome, words):
-    (finding,) = inspect(Scripted(outcome, outcome), IMAGE, Claims(waive=("probe-failed",)), 60).findings
-    assert (finding.check, finding.level, finding.waived) == ("probe-failed", "error", False)
+def test_a_probe_without_facts_fails(outcome, words):
+    (finding,) = inspect(Scripted(outcome, outcome), IMAGE, Claims(), 60).findings
+    assert (finding.check, finding.level) == ("probe-failed", "error")
     assert words in finding.seen
 
 
@@ -86,14 +87,54 @@ def test_a_cluster_that_allows_no_root_does_not_stop_the_inspection():
     assert runner.jobs[1].user == "0"
 
 
+@pytest.mark.parametrize(
+    ("entrypoint", "through"),
+    [
+        ('export CUDA_VISIBLE_DEVICES=""; exec "$@"', True),
+        ('LD_LIBRARY_PATH=/stubs:$LD_LIBRARY_PATH "$@"', True),
+        ('printf "== CUDA ==\\nno driver"; export NVIDIA_CPU_ONLY=1; exec "$@"', False),
+        ('export CUDA_VISIBLE_DEVICES=""; echo "unknown arguments: $*"; exit 2', False),
+    ],
+)
+def test_an_entrypoint_is_gone_through_if_it_changes_what_torch_finds(tmp_path, entrypoint, through):
+    class Local(Scripted):
+        def run(self, job):
+            if job.command[0] != "sh":
+                return super().run(job)
+            for name, content in job.files.items():
+                (tmp_path / name).write_bytes(content)
+            command = [*job.image.entrypoint, *(word.replace(FILES_DIR, str(tmp_path)) for word in job.command)]
+            ran = subprocess.run(command, env=job.image.env, capture_output=True, text=True)
+            return Outcome(ran.returncode, ran.stdout)
+
+    env = {"PATH": "/usr/bin:/bin", "LD_LIBRARY_PATH": "/a b"}
+    runner = Local(said(torch=CPU_TORCH), said(torch=CPU_TORCH, glibc="behind"))
+    found = inspect(runner, replace(IMAGE, entrypoint=("sh", "-c", entrypoint, "-"), env=env), Claims(), 60)
+    assert (found.through_entrypoint, found.contents.glibc) == (through, "behind" if through else None)
+
+
+@pytest.mark.parametrize("answer", [Outcome(None, "Serving on 8000"), Overwhelmed("out of time under emulation")])
+def test_an_entrypoint_that_serves_costs_ten_seconds_and_no_more(answer):
+    runner = Scripted(said(torch=CPU_TORCH), answer)
+    found = inspect(runner, replace(IMAGE, entrypoint=("python", "app.py")), Claims(), 600)
+    assert (found.findings, found.through_entrypoint, runner.jobs[1].timeout) == ((), False, 10)
+
+
+@pytest.mark.parametrize("outcome", [said(), NO_COMMAND, said(torch={"error": "OSError: x.so: Permission denied"})])
+def test_what_a_stand_in_user_cannot_reach_is_not_the_images_fault(outcome):
+    outcome = replace(outcome, replaced_user="app")
+    with pytest.raises(MachineError, match="runAsUser` in the pod template to the id of app"):
+        inspect(Scripted(outcome, outcome), replace(IMAGE, user="app"), Claims(), 60)
+
+
 def test_nothing_runs_in_an_image_for_another_cpu():
     assert names(inspect(Scripted(), Subject("id", "linux/arm64"), Claims(), 60)) == ["platform"]
 
 
 def test_a_wheel_builder_is_judged_by_its_configuration_alone():
     image = Subject("id", "linux/amd64", env={"PYPI_TOKEN": "made-up", "CUDA_VISIBLE_DEVICES": ""})
-    found = inspect(Scripted(), image, Claims("12.4", flavor="manylinux", waive=("credential-left-in",)), 60)
-    assert [(finding.check, finding.waived) for finding in found.findings] == [("credential-left-in", True)]
+    found = inspect(Scripted(), image, Claims("12.4", flavor="manylinux"), 60)
+    assert names(found) == ["credential-left-in"]
 
 
 def test_the_probe_stands_alone_and_reports_a_torch_that_cannot_be_imported(tmp_path):

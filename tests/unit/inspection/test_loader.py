@@ -142,6 +142,14 @@ def test_any_name_that_cudnn_tries_for_nvrtc_will_do(survey, library):
     assert (found["libnvrtc.so.12"]["path"], found["libnvrtc-builtins.so.12.1"]["path"]) == (path, None)
 
 
+def test_finds_nvrtcs_builtins_under_another_name(survey, library):
+    library("cudnn/libcudnn_engines_runtime_compiled.so.9", sections={".rodata": b"libnvrtc.so\0"})
+    library("nvrtc/libnvrtc.so", sections={".rodata": b"libnvrtc-builtins.so.11.1\0"})
+    assert survey("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] is None
+    renamed = library("nvrtc/libnvrtc-builtins-07fb3db5.so.11.1")
+    assert survey("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] == renamed
+
+
 def test_names_the_outermost_part_that_keeps_others_out():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # pytest's own folders are all private
         file = Path(folder, "a.so")

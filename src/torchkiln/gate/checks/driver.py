@@ -45,7 +45,8 @@ def compute_capability(case: Case) -> Iterator[Finding]:
     if value is None and is_legacy(case.image.env):
         return
     if not {"compute", "all"} & {each.strip() for each in (value or "").split(",")}:
-        where = "enroot and --runtime=nvidia leave" if value else "enroot leaves"
+        # Docker's --gpus fills the variable in only where the image does not set it.
+        where = "`docker run --gpus`, --runtime=nvidia and enroot leave" if value else "enroot leaves"
         yield Finding(
             "no-compute-capability",
             "warning",

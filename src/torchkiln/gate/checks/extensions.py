@@ -10,7 +10,15 @@ from torchkiln.gate.findings import Finding
 from torchkiln.matrix import compat
 
 # The driver is absent from the probe's container on purpose, and the stack has a check of its own.
-_NOT_THIS_FAULT = re.compile(r"lib(cuda|nvidia-ml)\.so[.\d]*: cannot open|cannot enable executable stack")
+_NOT_THIS_FAULT = re.compile(
+    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so[.\d]*: cannot open|undefined symbol: (cu|nvml)[A-Z]"
+    r"|cannot enable executable stack"
+)
+_LACKS = re.compile(r"([^\s/]+): cannot open")
+# No extension does without these. Anything else (FFmpeg, sox, MPI) serves a feature that an image may leave out.
+_ESSENTIAL = re.compile(
+    r"lib(torch|c10|caffe2|python|stdc\+\+|gcc_s|gomp|nccl|npp|nv|cu(dart|blas|dnn|fft|file|pti|rand|solver|sparse))"
+)
 _OTHER_TORCH = re.compile(
     r"undefined symbol: (_Z\w*(3c10|2at|5torch|6caffe2)|aoti_|torch_)|lib(torch|c10)(_c\w+)?\.so: "
 )
@@ -57,11 +65,17 @@ def _load_error(case: Case, package: str) -> str | None:
     errors = {each.path: case.torch.load_errors.get(each.path) for each in by_package(case).get(package, [])}
     failed = {path: error for path, error in errors.items() if error and not _NOT_THIS_FAULT.search(error)}
     working = {_family(path) for path in errors if path not in failed}
+    is_excused = bool(working) or any(map(_lacks_an_option, failed.values()))
     for path, error in failed.items():
         is_main = PurePosixPath(path).name.startswith("_C.")
-        if not working or is_main or (_OTHER_TORCH.search(error) and _family(path) not in working):
+        if not is_excused or is_main or (_OTHER_TORCH.search(error) and _family(path) not in working):
             return error
     return None
+
+
+def _lacks_an_option(error: str) -> bool:
+    lacking = _LACKS.search(error)
+    return lacking is not None and not _ESSENTIAL.match(lacking[1])
 
 
 def _family(path: str) -> str:

@@ -38,6 +38,7 @@ class Library(_Fact):
     name: str
     opener: str = "torch"
     path: str | None = None  # the file that the loader would take
+    misnamed: str | None = None  # where there is none: the same library, shipped under another name
     version: str | None = None  # where that file's name tells
     damage: str | None = None
     executable_stack: bool = False

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 
+from torchkiln.errors import ConfigError
 from torchkiln.gate.checks.driver import is_legacy
 from torchkiln.gate.checks.extensions import by_package
 from torchkiln.gate.checks.facts import Case
@@ -15,7 +16,10 @@ _CONSTRAINT = re.compile(r"(cuda|driver)(>=|<=|=|>|<)(\d[\d.]*)")
 
 
 def _capability(arch: str) -> compat.Capability:
-    return divmod(int(re.sub(r"\D", "", arch) or 0), 10)
+    try:
+        return compat.capability(arch)
+    except ConfigError:  # the name came from an image's files, so it is not the user's mistake
+        return 0, 0
 
 
 def _in_order(archs: Iterable[str]) -> tuple[str, ...]:

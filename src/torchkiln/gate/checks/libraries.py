@@ -27,7 +27,7 @@ def _is_nvrtc_for_cudnn(library: Library) -> bool:
 
 
 def missing(case: Case) -> Iterator[Finding]:
-    lost = [each for each in case.facts.libraries if not each.path and not _is_nvrtc_for_cudnn(each)]
+    lost = [each for each in case.facts.libraries if not (each.path or each.misnamed or _is_nvrtc_for_cudnn(each))]
     if lost:
         first = lost[0]
         folder = PurePosixPath(first.package_path or "").parent
@@ -43,12 +43,13 @@ def nvrtc_name(case: Case) -> Iterator[Finding]:
     libraries = case.facts.libraries
     real = next((each.path for each in libraries if re.match(r"libnvrtc[.-](?!builtins)", each.name) and each.path), "")
     for each in libraries:
-        if not each.path and _is_nvrtc_for_cudnn(each):
+        if each.misnamed or (not each.path and _is_nvrtc_for_cudnn(each)):
+            purpose = "to compile kernels at run time" if each.misnamed else "for some convolutions"
             yield Finding(
                 "nvrtc-name-missing",
                 "warning",
-                f"{each.opener} opens {each.name} for some convolutions, and the loader cannot find that name.",
-                f"Link {real or 'libnvrtc'} as {each.name}, in a folder on LD_LIBRARY_PATH.",
+                f"{each.opener} opens {each.name} {purpose}, and the loader cannot find that name.",
+                f"Link {each.misnamed or real or 'libnvrtc'} as {each.name}, in a folder on LD_LIBRARY_PATH.",
             )
 
 

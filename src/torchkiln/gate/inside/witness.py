@@ -1,7 +1,8 @@
 """Says whether a GPU and its driver reached this container, without torch and whatever the image's variables say.
 
 It runs inside the image, on Python 3.7 or later. Each line that it prints replaces the one before, so that a driver
-that crashes or hangs still leaves an answer.
+that crashes or hangs still leaves an answer. Given arguments, it then becomes `python ARGUMENTS`, so that the answer is
+about the very cards that this program gets.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import glob
 import json
 import os
+import subprocess
+import sys
 from typing import Any
 
 COMPUTE_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -98,4 +101,7 @@ def main(root: str = "") -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        subprocess.call([sys.executable, __file__], env={**os.environ, "LD_PRELOAD": ""})
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
     main()

@@ -36,7 +36,8 @@ _IN_SETTINGS = [
 ]
 _NOT_A_VALUE = re.compile(
     r"""
-      \$\w+ | \$[A-Z_({].* | [`%\\].* | [a-z_.]+[(\[].*     # a reference to a secret, in a shell or a program
+      \$\w+ | \$[A-Z_({].* | [`\\].* | [a-z_.]+[(\[].*      # a reference to a secret, in a shell or a program
+    | %(?![0-9A-Fa-f]{2}).*                                # the same, unless it is a URL-encoded character
     | [<\[{(].* | (?i:[*x.]+ | change.?me | your[_-].*)    # a placeholder, or a model's token such as <eos>
     | (?i:true|false|yes|no|on|off|none|null|unset|empty|[01])
     | [~.]?/[a-z0-9_./-]* | [~.]?/.*\..* | .*\.(json|txt|pem|ya?ml)  # the file that holds it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import glob
 import os
 import re
 import stat
@@ -65,6 +66,8 @@ class Survey:
             return
         self._found[name] = {"name": name, "opener": opener, "path": path, **self._shipped_copy(name, path)}
         if path is None:
+            if name.startswith("libnvrtc-builtins") and name not in self._shipped and opener in self._found:
+                self._found[name]["misnamed"] = _other_builtins(name, self._found[opener]["path"])
             return
         library = elf.read(path)
         self._found[name].update(
@@ -110,6 +113,13 @@ class Survey:
             facts["package_path"] = own
             facts["is_another_copy"] = path is not None and not _same(own, path)
         return facts
+
+
+def _other_builtins(name: str, nvrtc: str) -> str | None:
+    """Old wheels renamed NVRTC's builtins, and left NVRTC asking for the original name."""
+    beside = glob.glob(f"{glob.escape(os.path.dirname(nvrtc))}/libnvrtc-builtins*.so*")
+    others = (path for path in sorted(beside) if os.path.basename(path) != name and os.path.isfile(path))
+    return next(others, None)
 
 
 def _same(one: str, other: str) -> bool:
