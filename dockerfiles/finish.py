@@ -1,6 +1,7 @@
 """Runs in a build, once every wheel is in place: adds what wheels cannot hold."""
 
 import os
+import runpy
 import shutil
 import sys
 import sysconfig
@@ -24,6 +25,10 @@ def link_cuda_libraries() -> None:
     for library in sorted([*folder.glob("libnvrtc.so.*"), *SITE.glob("torch/lib/libnvrtc*.so.*")]):
         if "builtins" not in library.name:
             link(folder / "libnvrtc.so", library.resolve())
+    # Some wheels that bundle NVRTC have renamed the library that it opens in turn.
+    for library in sorted(SITE.glob("torch/lib/libnvrtc-builtins*")):
+        cuda = runpy.run_path(str(SITE / "torch" / "version.py"))["cuda"]
+        link(folder / f"libnvrtc-builtins.so.{cuda}", library)
 
 
 def complete_toolkit() -> None:

@@ -29,7 +29,7 @@ class Transient(Exception):
 
 
 def is_transient(message: str) -> bool:
-    return bool(PASSING.search(message))
+    return bool(PASSING.search(message)) and "proxyconnect" not in message  # a proxy that is not there
 
 
 def retrying(action: Callable[[], T]) -> T:

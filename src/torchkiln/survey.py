@@ -66,8 +66,7 @@ class Survey:
 
 
 def remote_of(repository: Repository, manifest: Manifest) -> Remote:
-    config = repository.document(manifest.config_digest) if manifest.config_digest else None
-    return Remote(repository, manifest, config or {})
+    return Remote(repository, manifest, repository.config_of(manifest))
 
 
 def take_survey(

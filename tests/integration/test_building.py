@@ -56,6 +56,8 @@ def test_a_row_from_the_torch_index_with_variables_that_stay_text(project):
     code = "import os, torch, torchvision; print(torch.__version__, torchvision.__version__, os.environ['NASTY'])"
     assert python(project, image, code, "--user=12345") == f"1.12.0+cu113 0.13.0+cu113 {nasty}"
     assert python(project, image, "import os, torch; print(os.path.exists(torch.__cached__))", "--user=12345") == "True"
+    links = project.docker("run", "--rm", image, "ls", "-L", "/opt/torchkiln/lib/cuda")
+    assert links.split() == ["libnvrtc-builtins.so.11.3", "libnvrtc.so"]
     labels = json.loads(project.docker("inspect", "--format={{json .Config.Labels}}", image))
     assert labels["org.opencontainers.image.version"] == "1.12.0"
 

@@ -6,7 +6,7 @@ import pytest
 
 from support.doubled import CARD
 from support.project import digest_in, publish_new_base, receipt_of, registry_get, small_project, tags_in, unique
-from support.registries import free_port
+from support.registries import free_port, proxy
 from torchkiln.publish.embedded import VOLUME
 
 
@@ -71,6 +71,22 @@ def test_a_moved_base_rebuilds_and_a_gone_base_fails_only_its_row(project, repos
     ran = project.run("push-all", "--force").expect(2)
     assert "-base:gone is gone" in ran.err
     assert ran.out.index("cuda11.8") < ran.out.index("build") < ran.out.index("published")
+
+
+def test_an_old_copy_of_a_base_never_stands_in_for_the_registrys(project, repository):
+    host, _, name = repository.partition("/")
+    outage = []
+    with proxy(host, lambda handler: outage[0] if outage else None) as address:
+        base = f"{address}/{name}-base:1"
+        publish_new_base(project, base)
+        project.docker("pull", base)
+        publish_new_base(project, f"{repository}-base:1")
+        project.edit("image/Dockerfile", "scratch", base)
+        digest = push_all(project)["digest"]
+        outage.append(503)
+        push_all(project, code=3)
+    assert digest_in(repository, "one") == digest
+    project.docker("rmi", base)
 
 
 def test_without_a_gpu_nothing_is_built_or_pushed_unless_the_cpu_is_allowed(project, repository):

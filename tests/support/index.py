@@ -82,8 +82,10 @@ def small_index(login=None, tls=None):
         index.add("torch", torch, requires=requires, files={"torch/lib/libtorch.so": torch * 1000})
         index.add("torchvision", vision, requires=[f"torch=={torch}"])
     linux, windows = "cp310-cp310-linux_x86_64", "cp310-cp310-win_amd64"
+    bundled = {f"torch/lib/{name}": "" for name in ("libnvrtc-1ea278b5.so.11.2", "libnvrtc-builtins.so")}
+    bundled["torch/version.py"] = "cuda = '11.3'"
     for tag in (windows, linux):
-        index.add("torch", "1.12.0+cu113", folder="cu113", with_hash=False, tag=tag)
+        index.add("torch", "1.12.0+cu113", folder="cu113", with_hash=False, tag=tag, files=bundled)
     index.add("torchvision", "0.13.0+cu113", folder="cu113", requires=["torch==1.12.0"], tag=linux)
     index.add("numpy", "1.20.0", folder="cu113")  # that index has old copies of other packages too
     index.add("torch", "1.12.0+cpu", folder="cpu", tag=linux)

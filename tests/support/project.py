@@ -1,12 +1,14 @@
 """A user's project in a temporary folder, and torchkiln run in it as a separate process."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import textwrap
 import uuid
 from dataclasses import dataclass
@@ -143,4 +145,6 @@ def digest_in(repository, tag):
 def receipt_of(repository, tag):
     config = registry_get(repository, f"manifests/{tag}").json()["config"]["digest"]
     manifest = registry_get(repository, f"manifests/torchkiln-receipt-{config[7:39]}").json()
-    return registry_get(repository, f"blobs/{manifest['layers'][0]['digest']}").json()
+    layer = registry_get(repository, f"blobs/{manifest['layers'][0]['digest']}").content
+    with tarfile.open(fileobj=io.BytesIO(layer)) as archive:
+        return json.load(archive.extractfile("receipt.json"))

@@ -1,12 +1,13 @@
 """The digest that each base image has now."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from docker.errors import APIError, ImageNotFound
 
 from torchkiln.engine import Engine, engine_errors
-from torchkiln.errors import ConfigError, MachineError
+from torchkiln.errors import ConfigError, KilnError, MachineError
 from torchkiln.matrix.row import Row
 from torchkiln.retry import Transient, is_transient, retrying
 
@@ -27,30 +28,34 @@ def base_names(row: Row) -> tuple[str, ...]:
 
 def find_base(engine: Engine, name: str) -> Base:
     """Asks through the engine, which knows its mirrors and logins. An image that only the engine has will do too."""
-    if "@" in name:
-        digest = name.partition("@")[2]
-        return Base(digest, name)
+    pinned = name.partition("@")[2]
 
-    def ask() -> str:
+    def ask() -> Base:
         try:
-            return str(engine.client.api.inspect_distribution(name)["Descriptor"]["digest"])
+            digest = engine.client.api.inspect_distribution(name)["Descriptor"]["digest"]
         except APIError as error:
             said = str(error.explanation)
+            advice = "Check that its tag still exists, and that the engine reaches its registry or a mirror."
+            failure: KilnError = MachineError(f"The base image {name} could not be found: {said}", advice)
             if GONE.search(said):
                 advice = "If its tag was deleted, name another. If it is private, run `docker login`."
-                raise ConfigError(f"The base image {name} is gone, or needs a login: {said}", advice) from error
-            advice = "Check that its tag still exists, and that the engine reaches its registry or a mirror."
-            failure = MachineError(f"The base image {name} could not be found: {said}", advice)
-            raise (Transient(failure) if is_transient(said) and "proxyconnect" not in said else failure) from error
+                failure = ConfigError(f"The base image {name} is gone, or needs a login: {said}", advice)
+            elif is_transient(said):
+                raise Transient(failure) from error
+            if own := _engines_own(engine, name):
+                return Base(pinned or own, name, local_only=True)
+            raise failure from error
+        return Base(pinned, name) if pinned else Base(digest, f"{name}@{digest}")
 
     with engine_errors(f"look up {name}"):
-        try:
-            digest = retrying(ask)
-        except (ConfigError, MachineError) as error:
-            try:
-                local = engine.client.api.inspect_image(name)
-            except ImageNotFound:
-                raise error from None
-            pulled = next(iter(local.get("RepoDigests") or []), "").partition("@")[2]
-            return Base(pulled or local["Id"], name, local_only=True)
-    return Base(digest, f"{name}@{digest}")
+        return retrying(ask)
+
+
+def _engines_own(engine: Engine, name: str) -> str | None:
+    """Its id. A copy that was once pulled does not count: it may be older than the base of what is published."""
+    with suppress(ImageNotFound):
+        image = engine.client.api.inspect_image(name)
+        # The containerd store gives every image a digest, and before Docker 29 does not say which were pulled.
+        was_pulled = (image.get("Identity") or {}).get("Pull") if engine.has_containerd_store else image["RepoDigests"]
+        return str(image["Id"]) if "@" in name or not was_pulled else None
+    return None

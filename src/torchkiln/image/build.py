@@ -14,17 +14,18 @@ from torchkiln.errors import KilnError, MachineError
 from torchkiln.files import state_dir
 from torchkiln.image.bases import Base
 from torchkiln.image.blueprint import Blueprint, large_pins
-from torchkiln.image.buildx import buildx, local_name, prepare, run_build
+from torchkiln.image.buildx import local_name, prepare, run_build
 from torchkiln.image.labels import RECIPE
 from torchkiln.image.network import host_network
 from torchkiln.image.store import Store
 from torchkiln.progress import Step, size_text
+from torchkiln.retry import retrying
 
 
 def build_image(store: Store, blueprint: Blueprint, bases: Mapping[str, Base], step: Step, *, expired: bool) -> str:
     """The id of the new image."""
     engine, row, name = store.engine, blueprint.row, local_name(blueprint)
-    buildx(engine, "version")
+    store.wake(row.builder)
     network = host_network(row)
     cache = store.cache_records(row.builder)
     store.require_room(blueprint, cache, next((base.reference for base in bases.values()), None))
@@ -32,7 +33,7 @@ def build_image(store: Store, blueprint: Blueprint, bases: Mapping[str, Base], s
     with _private_folder() as folder:
         try:
             command = prepare(blueprint, bases, network, folder, expired=expired)
-            report = run_build(engine, blueprint, command, network, step)
+            report = retrying(lambda: run_build(engine, blueprint, command, network, step))
         finally:
             with suppress(KilnError):  # must not hide why the build failed
                 store.note_build(blueprint, cache, report)

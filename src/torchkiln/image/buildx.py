@@ -21,6 +21,7 @@ from torchkiln.image.uv import INDEX_ADVICE, UNREACHABLE, uv_for_images
 from torchkiln.matrix.dockerfile import instructions
 from torchkiln.matrix.row import Row
 from torchkiln.progress import Step
+from torchkiln.retry import Transient, is_transient
 
 LOCAL_REPOSITORY = "torchkiln.local/image"
 INSTALL_BUILDX = "Install the Docker CLI and its buildx plugin (the package docker-buildx-plugin, or docker-buildx)."
@@ -121,7 +122,9 @@ def buildx(engine: Engine, *arguments: str) -> str:
     if process.returncode:
         if re.search(r"no builder \S+ found", output):
             raise ConfigError("buildx has no such builder.", "Check `builder` against `docker buildx ls`.")
-        advice = INSTALL_BUILDX if arguments[0] == "version" else "See `docker buildx ls`."
+        if re.search(r"not a docker command|unknown (command|flag|shorthand)", output):
+            raise MachineError("This `docker` has no working buildx.", INSTALL_BUILDX)
+        advice = "See `docker buildx ls`."
         raise MachineError(f"`docker buildx {arguments[0]}` failed.", advice, output=output.strip())
     return output
 
@@ -186,13 +189,18 @@ def _secret_values(row: Row) -> list[str]:
     return sorted({line.strip() for line in lines if len(line.strip()) >= 4}, key=len, reverse=True)
 
 
-def _failure(blueprint: Blueprint, step: str, output: str) -> KilnError:
+def _failure(blueprint: Blueprint, step: str, output: str) -> KilnError | Transient:
     flat = " ".join(output.split())
     ours = step.startswith("[torchkiln-")
     if re.search(r"no space left|not enough free space|disk quota exceeded", flat, re.IGNORECASE):
         return MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=output)
-    if re.search(r"not a docker command|unknown (command|flag|shorthand)", flat) and not step:
-        return MachineError("This `docker` has no working buildx.", INSTALL_BUILDX)
+    if (
+        re.search(r"load metadata for|resolve image config|docker-image://|\] FROM ", step)
+        and "no match for platform" not in flat
+    ):
+        advice = "Check that the builder reaches that image's registry, or a mirror of it."
+        failure = MachineError("The builder could not download an image.", advice, output=output)
+        return Transient(failure) if is_transient(flat) else failure
     if "network.host is not allowed" in flat:
         return ConfigError("The builder cannot take this build.", "Check `builder` and `network`.", output=output)
     if re.search(r"Cannot connect to the Docker daemon|error reading from server|code = Unavailable", flat):

@@ -47,6 +47,10 @@ class Store:
             return image["Id"], image["Config"].get("Labels") or {}
         return None
 
+    def wake(self, builder: str | None) -> None:
+        """Only a build starts a builder that has a container of its own; `du` and `prune` fail without it."""
+        buildx(self.engine, "inspect", "--bootstrap", *_builder_flag(builder))
+
     def cache_records(self, builder: str | None) -> dict[str, str]:
         listing = buildx(self.engine, "du", "--verbose", *_builder_flag(builder))
         fields = [dict(re.findall(r"(?m)^(ID|Description):\s*(.*)$", block)) for block in listing.split("\n\n")]
@@ -78,7 +82,7 @@ class Store:
         """From the host where it sees the engine's disk, else from a container of `image`. None if neither can say."""
         with suppress(OSError):
             if self.engine.is_local and "Docker Desktop" not in self.engine.info["OperatingSystem"]:
-                return shutil.disk_usage(self.engine.info["DockerRootDir"]).free
+                return shutil.disk_usage(self.engine.layers_folder).free
         if image is None:
             return None
         client = self.engine.client
@@ -131,7 +135,7 @@ class Store:
             for name, note in list(notes.items()):
                 if note.root == str(blueprint.row.root) and self.labels(name) is None:
                     self._free_cache(note, keep=wanted)
-                    if not note.cache:
+                    if not note.cache and not any(map(self.labels, note.names)):
                         del notes[name]
 
     def clean(self, rows: set[tuple[str, str]] | None) -> tuple[int, int]:
@@ -169,6 +173,7 @@ class Store:
         doomed = [record for record, description in note.cache.items() if not keep & set(description.split())]
         if not doomed:  # an empty filter would match every record
             return 0
+        self.wake(note.builder)
         pattern = "|".join(map(re.escape, doomed))
         buildx(self.engine, "prune", "--all", "--force", f"--filter=id=^({pattern})$", *_builder_flag(note.builder))
         left = self.cache_records(note.builder)

@@ -1,6 +1,10 @@
 """A receipt ties one image to the gates that it passed. docs/publishing.md gives the format."""
 
+import gzip
+import io
 import json
+import tarfile
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta, timezone
@@ -13,10 +17,10 @@ from torchkiln.errors import ConfigError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.gate.gate import Verdict
 from torchkiln.gate.inspection import Contents
-from torchkiln.publish.registry import OCI_MANIFEST, Manifest, Repository
+from torchkiln.publish.registry import OCI_MANIFEST, Manifest, Repository, digest_of
 
 FORMAT = 1
-MEDIA_TYPE = "application/vnd.torchkiln.receipt.v1+json"
+FILE_NAME = "receipt.json"
 NOT_ON_GPU = "not tested on a GPU"
 
 
@@ -113,7 +117,12 @@ def fetch_receipt(repository: Repository, config_digest: str) -> Receipt | None:
     manifest = repository.tagged(receipt_tag(config_digest))
     if manifest is None:
         return Receipt()
-    document = repository.document(manifest.blobs[1]["digest"]) if len(manifest.blobs) == 2 else None
+    layer = repository.blob(manifest.blobs[1]["digest"]) if len(manifest.blobs) == 2 else None
+    try:
+        with tarfile.open(fileobj=io.BytesIO(layer or b""), mode="r:gz") as archive:
+            document = json.load(archive.extractfile(FILE_NAME) or io.BytesIO())
+    except (tarfile.TarError, KeyError, ValueError, EOFError, zlib.error):
+        return None
     return parse_receipt(document, config_digest)
 
 
@@ -124,15 +133,20 @@ def store_receipt(
     receipt = merged([stored or Receipt(), receipt]).model_copy(update={"image": config_digest})
     if receipt == stored or (only_to_update and stored == Receipt()):
         return
-    # Shaped as an image with one layer, which is what every registry accepts.
-    layer = repository.put_blob(receipt.model_dump_json(indent=1).encode())
-    config = {"architecture": "unknown", "os": "unknown", "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+    # A plain image that holds one file: some registries refuse media types that they do not know.
+    archive = _archive(receipt)
+    layer = repository.put_blob(gzip.compress(archive, mtime=0))
+    config = {
+        "architecture": "unknown",
+        "os": "unknown",
+        "rootfs": {"type": "layers", "diff_ids": [digest_of(archive)]},
+    }
+    described = repository.put_blob(json.dumps(config).encode())
     manifest = {
         "schemaVersion": 2,
         "mediaType": OCI_MANIFEST,
-        "config": {"mediaType": "application/vnd.oci.image.config.v1+json"}
-        | repository.put_blob(json.dumps(config).encode()),
-        "layers": [{"mediaType": MEDIA_TYPE} | layer],
+        "config": {"mediaType": "application/vnd.oci.image.config.v1+json", **described},
+        "layers": [{"mediaType": "application/vnd.oci.image.layer.v1.tar+gzip", **layer}],
     }
     repository.put_manifest(receipt_tag(config_digest), Manifest(json.dumps(manifest).encode(), OCI_MANIFEST))
 
@@ -147,6 +161,15 @@ def local_receipt(image_id: str) -> Receipt:
 
 def save_local_receipt(image_id: str, receipt: Receipt) -> None:
     write_atomically(_local_path(image_id), receipt.model_copy(update={"image": image_id}).model_dump_json(indent=1))
+
+
+def _archive(receipt: Receipt) -> bytes:
+    text, data = receipt.model_dump_json(indent=1).encode(), io.BytesIO()
+    member = tarfile.TarInfo(FILE_NAME)
+    member.size = len(text)
+    with tarfile.open(fileobj=data, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(text))
+    return data.getvalue()
 
 
 def _local_path(image_id: str) -> Path:

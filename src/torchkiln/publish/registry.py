@@ -93,13 +93,19 @@ class Repository:
             raise RegistryError(f"{self.name} gave other bytes than {reference}.", "Check its storage, and any proxy.")
         return self._manifests.setdefault(manifest.digest, manifest)
 
-    def document(self, digest: str) -> dict[str, Any] | None:
-        """A blob of JSON. None if it is missing or damaged."""
-        response = self.connection.request("GET", f"blobs/{digest}", 200, 404)
+    def blob(self, digest: str) -> bytes | None:
+        """A small one. None if it is missing or damaged."""
+        content = self.connection.request("GET", f"blobs/{digest}", 200, 404).content
+        return content if digest_of(content) == digest else None
+
+    def config_of(self, manifest: Manifest) -> dict[str, Any]:
+        """Empty for anything but one whole image."""
         with suppress(ValueError):
-            if digest_of(response.content) == digest and isinstance(document := json.loads(response.content), dict):
-                return document
-        return None
+            if manifest.config_digest and isinstance(
+                config := json.loads(self.blob(manifest.config_digest) or ""), dict
+            ):
+                return config
+        return {}
 
     def put_manifest(self, reference: str, manifest: Manifest) -> None:
         headers = {"Content-Type": manifest.media_type}

@@ -80,7 +80,7 @@ def _follower(step: Step, doing: str, host: str, login: Login) -> Callable[[dict
             for secret in filter(None, (login.password, login.identity_token)):
                 said = said.replace(secret, "***")
             failure = _failure(said, doing, host)
-            raise Transient(failure) if is_transient(said) and "proxyconnect" not in said else failure
+            raise Transient(failure) if is_transient(said) else failure
         detail = event.get("progressDetail") or {}
         if event.get("status") in ("Pushing", "Downloading") and detail.get("total"):
             layers[event["id"]] = min(detail.get("current", 0), detail["total"]), detail["total"]

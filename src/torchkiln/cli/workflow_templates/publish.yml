@@ -94,7 +94,7 @@ jobs:
     timeout-minutes: 30
     permissions:
       contents: read
-      packages: read # to see what awaits a GPU
+      packages: write # GHCR may refuse a mere reader a package that does not exist yet
     outputs:
       rows: ${{ steps.status.outputs.rows }}
     env:
