@@ -1,4 +1,4 @@
-"""Engines that share no disk with torchkiln, builders that are not the engine's own, and the newest buildx."""
+"""Engines at another address, the newest buildx, and a wheel builder from build to tag."""
 
 import os
 import select
@@ -66,7 +66,7 @@ def test_a_remote_engine_builds_gates_and_publishes(way, tmp_path, repository, s
     assert Project(tmp_path, second_engine).docker("images", "--quiet", "torchkiln.local/image")
 
 
-def test_the_newest_buildx_with_a_builder_that_is_not_the_engines(tmp_path, repository, second_engine, engine):
+def test_the_newest_buildx_with_a_named_builder(tmp_path, repository, second_engine):
     subprocess.run([ROOT / "scripts" / "conda-forge", TOOLS / "buildx", "docker-buildx"], check=True)
     variables = private_config(tmp_path, second_engine)
     plugin = tmp_path / "docker/cli-plugins/docker-buildx"

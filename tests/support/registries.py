@@ -103,7 +103,8 @@ def proxy(upstream, fault):
             handler.close_connection = True
         elif outcome is None:
             connection = http.client.HTTPConnection(upstream, timeout=60)
-            headers = {name: value for name, value in handler.headers.items() if name != "Transfer-Encoding"}
+            headers = {name: ", ".join(handler.headers.get_all(name)) for name in handler.headers}
+            headers.pop("Transfer-Encoding", None)
             connection.request(handler.command, handler.path, body or None, headers)
             response = connection.getresponse()
             kept = {name: value for name, value in response.getheaders() if name != "Transfer-Encoding"}

@@ -51,7 +51,9 @@ def test_a_missing_engine_gives_the_way_out_and_3(project):
     [
         (["pushall"], "Did you mean push-all?"),
         (["push-all", "--alow-cpu"], "Did you mean --allow-cpu?"),
-        (["plan", "--only"], "needed value"),
+        (["plan", "--only"], "needs a value"),
+        (["plan", "--only", "--json"], "needs a value"),
+        (["plan", "--only", ""], "No row matches"),
         (["plan", "--only=cuda11.1"], "cuda11.1"),
         (["check"], "needs an image"),
         (["check", "--image=x", "--timeout=soon"], "number of seconds"),

@@ -29,7 +29,8 @@ def test_links(page):
 
 def test_commands_parse():
     text = "\n".join(page.read_text() for page in PAGES)
-    lines = re.findall(r"(?m)(?:^ *|`)(?:torchkiln|invoke) ((?:[a-z]+|push-all)(?: --[^`#>|\\\n]*)?)(?=`| *[#>]|$)", text)
+    command = r"(?:torchkiln|invoke) ((?:[a-z]+|push-all)(?: --[^`#>|\\\n]*)?)"
+    lines = re.findall(rf"(?m)(?:^ *|`){command}(?=`| *[#>]|$)", text)
     assert len(lines) > 30
     for line in set(lines) - {"result"}:  # the name of a CI job
         Parser(torchkiln.task_collection().to_contexts()).parse_argv(shlex.split(line))

@@ -4,7 +4,9 @@ Each imports its work when it runs, so that `plan` and `--help` never load Docke
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -261,6 +263,10 @@ def _do(
     command: Callable[[Terminal], int], json: bool, verbose: bool = False, refuse_dry: Context | None = None
 ) -> None:
     def run(terminal: Terminal) -> int:
+        # invoke takes this for an empty list, and `--only $UNSET` would then publish every row.
+        for flag, value in pairwise([*sys.argv, "--"]):
+            if flag.startswith("--") and flag[2:].replace("-", "_") in REPEATABLE and value.startswith("--"):
+                raise ConfigError(f"{flag} needs a value.")
         if refuse_dry is not None and refuse_dry.config.run.dry:
             raise ConfigError("This task has no dry run, so it did nothing.", "Leave out --dry.")
         return command(terminal)
