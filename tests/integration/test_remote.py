@@ -1,4 +1,4 @@
-"""Engines at another address, the newest buildx, and a wheel builder from build to tag."""
+"""Engines and builders at another address, the newest buildx, and a wheel builder from build to tag."""
 
 import os
 import select
@@ -19,13 +19,20 @@ from support.sandbox import ROOT
 
 
 @contextmanager
-def over_tcp(unix_url):
-    """The engine on a loopback port."""
+def over_tcp(unix_url, only_buildkit=False):
+    """The engine on a loopback port, or the BuildKit inside it."""
 
     class Forward(socketserver.BaseRequestHandler):
         def handle(self):
             with socket.socket(socket.AF_UNIX) as engine:
                 engine.connect(unix_url.removeprefix("unix://"))
+                if only_buildkit:
+                    engine.sendall(
+                        b"POST /grpc HTTP/1.1\r\nHost: engine\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+                    )
+                    answer = b""
+                    while not answer.endswith(b"\r\n\r\n"):
+                        answer += engine.recv(1)
                 ends = {self.request: engine, engine: self.request}
                 while engine in ends:
                     for source in select.select(list(ends), [], [])[0]:
@@ -82,6 +89,16 @@ def test_the_newest_buildx_with_a_named_builder(tmp_path, repository, second_eng
         index.add("numpy", "1.26.5", files={"fresh": unique()})
         assert project.run("push-all", "--json").expect(0).row["digest"] == digest_in(repository, "one")
         assert project.run("clean", "--json", "--file=versions.toml").expect(0).json["cache_records"] > 0
+
+
+def test_a_remote_builder_hands_its_image_to_this_engine(tmp_path, repository, second_engine, engine):
+    variables = {"DOCKER_CONFIG": private_config(tmp_path, second_engine)["DOCKER_CONFIG"], "DOCKER_HOST": engine.host}
+    project = small_project(tmp_path / "project", repository, 'builder = "far"', variables)
+    with over_tcp(second_engine["DOCKER_HOST"], only_buildkit=True) as address:
+        project.docker("buildx", "create", "--name=far", "--driver=remote", address)
+        assert project.run("push-all", "--json").expect(0).row["digest"] == digest_in(repository, "one")
+        cleaned = project.run("clean", "--json", "--file=versions.toml").expect(0).json
+    assert (cleaned["images"], cleaned["cache_records"] > 0) == (1, True)
 
 
 def test_a_wheel_builder_is_published_with_no_gpu(tmp_path, repository, engine):

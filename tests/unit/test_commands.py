@@ -90,6 +90,7 @@ def test_init_completes_a_pair_and_overwrites_nothing(tmp_path, flags, row):
 
 def test_init_refuses_an_impossible_pair_and_writes_nothing(tmp_path):
     assert "no build for CUDA 12.1" in Project(tmp_path).run("init", "--cuda=12.1", "--torch=2.0.0").expect(2).err
+    assert "--python 3.12" in Project(tmp_path).run("init", "--torch=2.99.0").expect(2).err
     assert list(tmp_path.iterdir()) == []
 
 

@@ -27,11 +27,16 @@ def guarded(command: Callable[[Terminal], int], *, json: bool = False, verbose: 
         terminal.say("Interrupted.", to_errors=True)
         terminal.document({"error": {"message": "Interrupted.", "hint": "", "output": "", "exit_code": INTERRUPTED}})
         return INTERRUPTED
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except BrokenPipeError:
+        return reader_has_gone()
     finally:
         terminal.close_fold()
+
+
+def reader_has_gone() -> int:
+    """As under `| head`. Gives the exit code that a shell expects."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes on exit
+    return 128 + signal.SIGPIPE
 
 
 @contextmanager

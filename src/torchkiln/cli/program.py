@@ -9,7 +9,7 @@ from typing import Any
 from invoke import Program
 from invoke.exceptions import Exit, ParseError
 
-from torchkiln.cli.guard import guarded
+from torchkiln.cli.guard import guarded, reader_has_gone
 from torchkiln.cli.tasks import collection
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError
@@ -42,4 +42,7 @@ def main() -> None:
         installed = version("torchkiln")
     except PackageNotFoundError:
         installed = "unknown"
-    _Program(namespace=collection(), name="torchkiln", binary="torchkiln", version=installed).run()
+    try:
+        _Program(namespace=collection(), name="torchkiln", binary="torchkiln", version=installed).run()
+    except BrokenPipeError:  # invoke prints the help itself
+        sys.exit(reader_has_gone())

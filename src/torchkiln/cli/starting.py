@@ -1,6 +1,7 @@
 """`init`: the files of a new project. It overwrites nothing."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -74,5 +75,7 @@ def _versions(cuda: str, torch: str, python: str) -> str:
         try:
             load(trial)
         except ConfigError as error:
-            raise ConfigError(error.message.replace(f"{trial}, matrix 1", "init"), error.hint) from None
+            # The user typed flags, and has no file yet.
+            message = re.sub(r"\S*versions\.toml, matrix 1(, \w+)?: ", "", error.message)
+            raise ConfigError(message, re.sub(r'(cuda|torch|python) = "(.+?)"', r"--\1 \2", error.hint)) from None
     return text
