@@ -60,7 +60,7 @@ def test_a_broken_image_gives_its_own_findings(inspect, target):
     ["non-root", "own-entrypoint", "entrypoint-with-a-banner", "noisy", "virtual-environment", "whole-toolkit"],
 )
 def test_a_healthy_variation_gives_no_finding(inspect, target):
-    found = inspect(target)
+    found = inspect(target, compiler=True)
     assert found.findings == ()
     assert found.contents.torch == "2.0.0"
     assert not found.through_entrypoint

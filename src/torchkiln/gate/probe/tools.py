@@ -64,13 +64,14 @@ def pip() -> dict[str, Any]:
 
 def compiler_error() -> str | None:
     """torch.compile builds C++ for the CPU, and C for Triton's launchers. Both include Python.h."""
-    include = sysconfig.get_config_var("INCLUDEPY") or ""
+    # A Python that has been moved still names its old folder, which may now be closed to this user.
+    includes = [sysconfig.get_config_var("INCLUDEPY") or "", sysconfig.get_path("include")]
+    folders = [f"-I{folder}" for folder in includes if os.path.isdir(folder)]
     for language, variable, names in (("c++", "CXX", ("g++", "c++", "clang++")), ("c", "CC", ("gcc", "cc", "clang"))):
         command = shlex.split(os.environ.get(variable, "")) or [name for name in names if shutil.which(name)][:1]
         if not command:
             return f"there is no {names[0]} on PATH, and {variable} is not set"
         source = "#include <Python.h>\n" + ("#include <vector>\n" if language == "c++" else "")
-        folders = [f"-I{folder}" for folder in (include, sysconfig.get_path("include")) if folder]
         error = _run([*command, *folders, "-fsyntax-only", "-x", language, "-"], source)[1]
         if error:
             return f"{command[0]} says: {error}"
