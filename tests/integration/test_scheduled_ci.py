@@ -160,8 +160,10 @@ class GitHub:
         context |= {"steps": {}, "runner": {"temp": str(folder)}}
         env = {"RUNNER_TEMP": str(folder), "TORCHKILN_STATE": str(folder / "state"), "DOUBLE_GATE": "1"}
         env |= {"GITHUB_ACTIONS": "true", **filled(workflow["env"] | job.get("env", {}), context)}
-        if job["runs-on"] != HOSTED:
-            assert evaluate(job["runs-on"], context) == ["self-hosted", "gpu"]
+        labels = [HOSTED] if job["runs-on"] == HOSTED else evaluate(job["runs-on"], context)
+        self.last_labels = labels
+        if labels != [HOSTED]:
+            assert labels == ["self-hosted", "gpu"]
             env |= {**self.gpu_engine, "DOUBLE_GPU": "1"}
         run = Job(folder, self.folder / "origin", artifacts, context, env)
         run.run(job["steps"])
@@ -199,6 +201,7 @@ def test_the_first_week_publishes_and_the_second_starts_no_gpu_job(github):
     hub.project.edit("versions.toml", 'tags = "one"', 'tags = ["one", "two"]')
     (job,) = hub.run("publish")["gpu"]
     assert job.ok and "inspect" not in job.log
+    assert hub.last_labels == [HOSTED]
     assert digest_in(hub.repository, "two") == digest
 
 

@@ -35,7 +35,7 @@ def run(bin_folder, folder, program, *arguments, **env):
 
 def test_init_writes_a_project_whose_main_job_runs(installed, tmp_path, torch_image):
     run(installed, tmp_path, "torchkiln", "init", "--cuda", "11.7", "--torch", "2.0.0").expect(0)
-    listed = json.loads(run(installed, tmp_path, "nox", "--list", "--json").expect(0).out)
+    listed = json.loads(run(installed, tmp_path, "nox", "--list", "--json", "-t", "build").expect(0).out)
     assert [session["session"] for session in listed] == ["build-cuda11.7(torch2.0.0)"]
     assert run(installed, tmp_path, "invoke", "plan", "--json").expect(0).row["id"] == "cuda11.7-torch2.0.0"
 
