@@ -12,8 +12,10 @@ from filelock import FileLock, Timeout
 from torchkiln.errors import ConfigError, ImageError, KilnError, MachineError, RegistryError, file_errors
 from torchkiln.files import state_dir
 from torchkiln.gate.devices import choose
-from torchkiln.gate.docker_runner import remove_leftovers, subject_of
-from torchkiln.gate.gate import gate_id, run_gate
+from torchkiln.gate.docker.leftovers import remove_leftovers
+from torchkiln.gate.docker.runner import subject_of
+from torchkiln.gate.gate import run_gate
+from torchkiln.gate.identity import gate_id
 from torchkiln.gate.runner import Gpus, NoGpu, Runner, Subject
 from torchkiln.image.blueprint import Blueprint, blueprint_of
 from torchkiln.image.build import build_image, remove_dead_folders
@@ -296,7 +298,7 @@ class _RowRun:
         remote, store = self._upload(), self.services.store
         with self.progress.step("pull") as step:
             store.note_name(self.blueprint, remote.reference)
-            pull(self.services.engine, remote.reference, step)
+            pull(self.services.engine, remote.reference, step, remote.manifest.size)
             step.summary = f"{size_text(remote.manifest.size)} from {remote.repository.name}"
         found = store.labels(remote.reference)
         if found is None or found[0] not in self.image.ids:

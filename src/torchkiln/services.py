@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchkiln.engine import Engine, connect
 from torchkiln.errors import KilnError, MachineError
-from torchkiln.gate.docker_runner import DockerRunner
+from torchkiln.gate.docker.runner import DockerRunner
 from torchkiln.gate.runner import Runner
 from torchkiln.image.bases import Base, base_names, find_base
 from torchkiln.image.store import Store
@@ -17,7 +17,7 @@ from torchkiln.publish.embedded import has_embedded_images, start_embedded
 from torchkiln.publish.registry import Repository
 
 if TYPE_CHECKING:
-    from torchkiln.gate.kubernetes_runner import KubernetesRunner
+    from torchkiln.gate.kubernetes.runner import KubernetesRunner
 
 SANDBOX_LABEL = "io.torchkiln.sandbox=true"
 
@@ -76,7 +76,7 @@ class Services:
     def runner(self, row: Row, progress: Progress) -> Runner:
         if row.runner == "docker":
             return self.docker_runner(row)
-        from torchkiln.gate.kubernetes_runner import KubernetesRunner  # an optional extra
+        from torchkiln.gate.kubernetes.runner import KubernetesRunner  # an optional extra
 
         runner = KubernetesRunner(row.kubernetes, progress)
         self._cluster_runners.append(runner)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchkiln.errors import KilnError, MachineError
-from torchkiln.gate.gate import gate_id
+from torchkiln.gate.identity import gate_id
 from torchkiln.image.blueprint import blueprint_of
 from torchkiln.image.labels import staleness
 from torchkiln.image.lock import current_lock, lock_path, read_lock

@@ -27,16 +27,9 @@ class Remote:
 
     @property
     def subject(self) -> Subject:
-        settings = self.config.get("config") or {}
-        return Subject(
-            reference=self.reference,
-            platform=f"{self.config.get('os')}/{self.config.get('architecture')}",
-            user=settings.get("User") or "",
-            entrypoint=tuple(settings.get("Entrypoint") or ()),
-            env=dict(entry.partition("=")[::2] for entry in settings.get("Env") or ()),
-            labels=settings.get("Labels") or {},
-            history=tuple(entry.get("created_by", "") for entry in self.config.get("history") or ()),
-        )
+        platform = f"{self.config.get('os')}/{self.config.get('architecture')}"
+        steps = (entry.get("created_by", "") for entry in self.config.get("history") or ())
+        return Subject.of(self.reference, platform, self.config.get("config") or {}, steps)
 
 
 @dataclass(frozen=True)

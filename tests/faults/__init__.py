@@ -6,7 +6,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.inspection import inspect
 from torchkiln.matrix.row import Claims
 

@@ -7,10 +7,10 @@ import pytest
 
 from support.gate_doubles import Recorder, derived
 from torchkiln.errors import MachineError
-from torchkiln.gate.bench import Bench, told
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.gate import run_gate
 from torchkiln.gate.host_faults import Needs
+from torchkiln.gate.rig import Rig, told
 from torchkiln.gate.runner import FILES_DIR, Gpus, NoGpu
 from torchkiln.gate.training import launcher, train, training_files
 from torchkiln.matrix.row import Claims
@@ -46,15 +46,15 @@ def test_it_trains_as_any_user_and_then_runs_the_users_tests(engine, torch_image
 
 
 def test_a_gpu_that_never_arrives_is_the_machines_fault(engine, torch_image):
-    bench = Bench(Hollow(engine), subject_of(engine, torch_image), 300, gpus=Gpus())
+    rig = Rig(Hollow(engine), subject_of(engine, torch_image), 300, gpus=Gpus())
     with pytest.raises(MachineError, match="no device arrived") as raised:
-        train(bench, ROW, Needs())
+        train(rig, ROW, Needs())
     assert "torch cannot use CUDA" in raised.value.output
 
 
 def test_the_launcher_joins_two_ranks_without_a_network(engine, torch_image):
-    bench = Bench(DockerRunner(engine), subject_of(engine, torch_image), 300)
+    rig = Rig(DockerRunner(engine), subject_of(engine, torch_image), 300)
     script = (f"{FILES_DIR}/mnist.py", "--json", "--no-cuda", "--epochs=1", "--backend=gloo")
-    outcome = bench.run_python(*launcher(2), *script, files=training_files())
+    outcome = rig.run_python(*launcher(2), *script, files=training_files())
     assert outcome.exit_code == 0, outcome.output
     assert json.loads(told(outcome.output, "MNIST_REPORT"))["devices"] == ["CPU", "CPU"]

@@ -11,9 +11,9 @@ import pytest
 
 from support.cluster import QUOTA, control_plane, documented_yaml, eventually, free_ports
 from torchkiln.errors import ConfigError, MachineError
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.gate import run_gate
-from torchkiln.gate.kubernetes_runner import KubernetesRunner, Patience
+from torchkiln.gate.kubernetes.runner import KubernetesRunner, Patience
 from torchkiln.gate.runner import FILES_DIR, Gpus, Job, NoGpu, Outcome
 from torchkiln.matrix.row import Claims, Kubernetes
 from torchkiln.progress import Progress
@@ -219,7 +219,7 @@ def test_close_interrupts_a_run_and_every_later_one(plane, namespace, make_runne
 
 KILLED_RUN = """
 import os, signal, sys
-from torchkiln.gate.kubernetes_runner import Cluster, KubernetesRunner, Patience
+from torchkiln.gate.kubernetes.runner import Cluster, KubernetesRunner, Patience
 from torchkiln.gate.runner import Job, Subject
 from torchkiln.matrix.row import Claims, Kubernetes
 

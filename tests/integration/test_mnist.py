@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.runner import FILES_DIR, Job
 from torchkiln.gate.training import training_files
 

@@ -14,9 +14,9 @@ from support.gate_doubles import derived
 from support.sandbox import sandbox
 from torchkiln.engine import connect
 from torchkiln.errors import MachineError
-from torchkiln.gate.containers import OUTPUT_HEAD, OUTPUT_TAIL
-from torchkiln.gate.docker_runner import DockerRunner, remove_leftovers, subject_of
-from torchkiln.gate.leftovers import EXPIRY_LABEL, LABEL, LOCK_LABEL
+from torchkiln.gate.docker.containers import OUTPUT_HEAD, OUTPUT_TAIL
+from torchkiln.gate.docker.leftovers import EXPIRY_LABEL, LABEL, LOCK_LABEL, remove_leftovers
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.runner import FILES_DIR, Gpus, Job, NoGpu, Outcome
 from torchkiln.matrix.row import Claims
 
@@ -25,7 +25,7 @@ ROW = Claims(cuda="11.7", torch="2.0.0")
 SLEEPER = """
 import signal, sys
 from torchkiln.engine import connect
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.runner import Job
 
 for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,10 +4,10 @@ import pytest
 
 from support.gate_doubles import Recorder, derived
 from support.nvcc import CUDA, nvcc_base
-from torchkiln.gate.bench import Bench
-from torchkiln.gate.docker_runner import DockerRunner, subject_of
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.gate import run_gate
 from torchkiln.gate.host_faults import Needs
+from torchkiln.gate.rig import Rig
 from torchkiln.gate.toolchain import try_toolchain
 from torchkiln.matrix.row import Claims
 
@@ -70,8 +70,8 @@ def test_a_broken_toolkit_fails(engine, base, lost, seen):
 
 
 def test_a_runtime_image_is_no_devel_image(engine, torch_image):
-    bench = Bench(DockerRunner(engine), subject_of(engine, torch_image), 300)
-    [finding] = try_toolchain(bench, Claims(cuda="11.7", flavor="devel"), Needs()).findings
+    rig = Rig(DockerRunner(engine), subject_of(engine, torch_image), 300)
+    [finding] = try_toolchain(rig, Claims(cuda="11.7", flavor="devel"), Needs()).findings
     assert finding.check == "nvcc-version" and "no nvcc" in finding.seen
 
 
@@ -88,6 +88,6 @@ def test_an_extension_builds_and_loads_without_ninja_or_an_arch_list(engine, bas
         "ENV LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/usr/local/cuda/lib64",
         "USER 4321",
     ) as image:
-        tried = try_toolchain(Bench(DockerRunner(engine), image, 600), Claims(cuda=CUDA, flavor="devel"), Needs())
+        tried = try_toolchain(Rig(DockerRunner(engine), image, 600), Claims(cuda=CUDA, flavor="devel"), Needs())
     assert tried.findings == (), tried.output
     assert tried.summary == f"nvcc {CUDA} built a CUDA extension"

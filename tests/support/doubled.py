@@ -14,7 +14,7 @@ from dataclasses import replace
 from torchkiln import pipeline, retry
 from torchkiln.cli.program import main
 from torchkiln.gate import gate
-from torchkiln.gate.docker_runner import DockerRunner
+from torchkiln.gate.docker.runner import DockerRunner
 from torchkiln.gate.inspection import Contents
 from torchkiln.gate.runner import Gpus
 from torchkiln.image import build
@@ -39,7 +39,7 @@ def small_gate(runner, image, claims, *, device, timeout, progress):
 def pretend_card():
     train = gate.train
     DockerRunner.find_gpus = lambda self, claims, wanted: Gpus(1, ("GPU-double",))
-    gate.train = lambda bench, *rest: replace(train(replace(bench, gpus=None), *rest), on_gpu=True, device=CARD)
+    gate.train = lambda rig, *rest: replace(train(replace(rig, gpus=None), *rest), on_gpu=True, device=CARD)
 
 
 def hook(owner, name, hooks):

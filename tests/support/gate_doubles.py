@@ -5,7 +5,7 @@ import json
 import uuid
 from contextlib import contextmanager
 
-from torchkiln.gate.docker_runner import subject_of
+from torchkiln.gate.docker.runner import subject_of
 from torchkiln.gate.runner import Outcome
 from torchkiln.progress import Progress, Step
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from torchkiln.errors import ConfigError
-from torchkiln.gate.kubernetes_job import job_manifest, read_template, replaced_user
-from torchkiln.gate.kubernetes_runner import KubernetesRunner, Patience
+from torchkiln.gate.kubernetes.job import job_manifest, read_template, replaced_user
+from torchkiln.gate.kubernetes.runner import KubernetesRunner, Patience
 from torchkiln.gate.runner import Gpus, Job, NoGpu, Subject
 from torchkiln.matrix.row import Claims, Kubernetes
 
@@ -149,17 +149,19 @@ def python(code):
 
 
 def test_a_missing_extra_says_how_to_get_it():
-    result = python("import sys; sys.modules['kubernetes'] = None; import torchkiln.gate.kubernetes_runner")
+    result = python("import sys; sys.modules['kubernetes'] = None; import torchkiln.gate.kubernetes.runner")
     assert 'MachineError: runner = "kubernetes" needs the Kubernetes client' in result.stderr
     assert "pip install 'kubernetes" in result.stderr
 
 
 def test_nothing_else_imports_kubernetes():
     result = python("""
-import importlib, pkgutil, sys, torchkiln
-for module in pkgutil.walk_packages(torchkiln.__path__, "torchkiln."):
-    if not any(part in module.name for part in ("kubernetes", "__main__", ".probe.", ".inside.")):
-        importlib.import_module(module.name)
+import importlib, pathlib, sys, torchkiln
+package = pathlib.Path(torchkiln.__file__).parent
+for path in package.rglob("[a-z]*.py"):
+    parts = path.relative_to(package.parent).with_suffix("").parts
+    if not {"kubernetes", "probe", "inside"} & set(parts):
+        importlib.import_module(".".join(parts))
 print([name for name in sys.modules if "kubernetes" in name], "torchkiln.gate.gate" in sys.modules)
 """)
     assert result.stdout == "[] True\n", result.stderr

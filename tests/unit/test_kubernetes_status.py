@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.kubernetes_runner import KubernetesRunner
-from torchkiln.gate.kubernetes_status import Ended, may_pass, of_pod, without_pod
+from torchkiln.gate.kubernetes.runner import KubernetesRunner
+from torchkiln.gate.kubernetes.status import Ended, may_pass, of_pod, without_pod
 from torchkiln.gate.runner import Job, Outcome, Subject
 from torchkiln.matrix.row import Kubernetes
 

@@ -3,8 +3,9 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from torchkiln.errors import ConfigError
-from torchkiln.gate.gate import Training, Verdict
+from torchkiln.gate.gate import Verdict
 from torchkiln.gate.inspection import Contents
+from torchkiln.gate.training import Training
 from torchkiln.publish.receipts import Receipt, merged, parse_receipt
 
 FAILED = Verdict(False, Contents(), (), None, ())

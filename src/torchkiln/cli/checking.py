@@ -9,7 +9,8 @@ from torchkiln.cli.text import markdown, markdown_error
 from torchkiln.engine import connect
 from torchkiln.errors import ConfigError, ImageError
 from torchkiln.gate.devices import choose
-from torchkiln.gate.docker_runner import DockerRunner, remove_leftovers, subject_of
+from torchkiln.gate.docker.leftovers import remove_leftovers
+from torchkiln.gate.docker.runner import DockerRunner, subject_of
 from torchkiln.gate.gate import Verdict, run_gate
 from torchkiln.gate.runner import Gpus, NoGpu
 from torchkiln.image.store import Store

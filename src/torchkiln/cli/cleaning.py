@@ -7,7 +7,7 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import count
 from torchkiln.engine import connect
 from torchkiln.files import state_dir
-from torchkiln.gate.docker_runner import remove_leftovers
+from torchkiln.gate.docker.leftovers import remove_leftovers
 from torchkiln.image.build import remove_dead_folders
 from torchkiln.image.store import Store
 from torchkiln.matrix.row import Row

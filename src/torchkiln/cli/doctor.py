@@ -7,7 +7,7 @@ from typing import Any
 from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import count
 from torchkiln.errors import KilnError, MachineError
-from torchkiln.gate.docker_runner import DockerRunner
+from torchkiln.gate.docker.runner import DockerRunner
 from torchkiln.gate.runner import Gpus, NoGpu
 from torchkiln.image.buildx import buildx
 from torchkiln.image.lock import current_lock

@@ -6,20 +6,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from torchkiln.errors import ImageError, MachineError
-from torchkiln.gate.bench import Bench
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import Needs, blame_after_training
-from torchkiln.gate.identity import gate_id
 from torchkiln.gate.inspection import Contents, inspect
 from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.rig import Rig
 from torchkiln.gate.runner import Gpus, NoGpu, Runner, Subject
 from torchkiln.gate.toolchain import try_toolchain
 from torchkiln.gate.training import Training, train
 from torchkiln.matrix.check_names import UNWAIVABLE
 from torchkiln.matrix.row import Claims
 from torchkiln.progress import Progress, Step
-
-__all__ = ["Training", "Verdict", "gate_id", "run_gate"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def run_gate(
     `device` says where to train, and is asked only if the image needs a GPU. Without it there is no training,
     and so none of the user's tests.
     """
-    gate = _Gate(Bench(runner, image, timeout), claims, progress, strict)
+    gate = _Gate(Rig(runner, image, timeout), claims, progress, strict)
     try:
         gate.inspect()
         if device is None:
@@ -76,8 +73,8 @@ def run_gate(
 class _Gate:
     """The steps of one run. Each adds to the verdict, and raises ImageError if the image fails it."""
 
-    def __init__(self, bench: Bench, claims: Claims, progress: Progress, strict: bool) -> None:
-        self.bench = bench
+    def __init__(self, rig: Rig, claims: Claims, progress: Progress, strict: bool) -> None:
+        self.rig = rig
         self.claims = claims
         self.progress = progress
         self.strict = strict
@@ -90,14 +87,14 @@ class _Gate:
 
     def inspect(self) -> None:
         with self.progress.step("inspect") as step:
-            found = inspect(self.bench.runner, self.bench.image, self.claims, self.bench.timeout)
+            found = inspect(self.rig.runner, self.rig.image, self.claims, self.rig.timeout)
             self.verdict = replace(self.verdict, contents=found.contents)
             self.torch_archs = found.torch_archs
             step.summary = found.contents.summary
             self._judge(found.findings)
-            self.bench = replace(self.bench, python=found.python, through_entrypoint=found.through_entrypoint)
+            self.rig = replace(self.rig, python=found.python, through_entrypoint=found.through_entrypoint)
             if self.claims.flavor == "manylinux":
-                self.bench = self.bench.behind_entrypoint()
+                self.rig = self.rig.behind_entrypoint()
         held = found.contents
         self.claims = replace(self.claims, torch=self.claims.torch or held.torch, cuda=self.claims.cuda or held.cuda)
 
@@ -110,9 +107,9 @@ class _Gate:
             self.progress.warn(f"Training on the CPU, so this image is not tested on a GPU. {why}")
         with self.progress.step("train") as step:
             if isinstance(found, Gpus):
-                cards.enter_context(self.bench.runner.hold(found))
-                self.bench = replace(self.bench, gpus=found)
-            training = train(self.bench, self.claims, Needs(self.claims.cuda, self.torch_archs))
+                cards.enter_context(self.rig.runner.hold(found))
+                self.rig = replace(self.rig, gpus=found)
+            training = train(self.rig, self.claims, Needs(self.claims.cuda, self.torch_archs))
             self.verdict = replace(self.verdict, training=training)
             step.summary = f"{training.accuracy:.1%} on {training.device}"
 
@@ -120,19 +117,19 @@ class _Gate:
         if self.claims.flavor == "runtime" or self.claims.cuda == "cpu":
             return
         with self.progress.step("compile") as step:
-            tried = try_toolchain(self.bench, self.claims, self.needs)
+            tried = try_toolchain(self.rig, self.claims, self.needs)
             self._log(step, tried.output)
             held = self.verdict.contents
             contents = replace(held, nvcc=tried.nvcc or held.nvcc, glibc=tried.glibc or held.glibc)
             self.verdict = replace(self.verdict, contents=contents)
             self._judge(tried.findings, tried.output)
             step.summary = tried.summary
-        if self.claims.flavor == "devel" and not self.bench.gpus:
+        if self.claims.flavor == "devel" and not self.rig.gpus:
             self._leave_out("running the CUDA extension")
 
     def test(self) -> None:
         tests = [("test", command) for command in self.claims.tests]
-        if self.bench.gpus:
+        if self.rig.gpus:
             tests += [("gpu_test", command) for command in self.claims.gpu_tests]
         else:
             self._leave_out(*(f"gpu_test: {command}" for command in self.claims.gpu_tests))
@@ -150,16 +147,16 @@ class _Gate:
         self._leave_out(*(f"gpu_test: {command}" for command in self.claims.gpu_tests))
 
     def _run_test(self, key: str, command: str, step: Step) -> None:
-        outcome = self.bench.run_shell(command.replace("\r\n", "\n").encode())
+        outcome = self.rig.run_shell(command.replace("\r\n", "\n").encode())
         self._log(step, outcome.output)
         if outcome.exit_code == 0:
             return
-        blame_after_training(self.bench, self.needs, outcome)
+        blame_after_training(self.rig, self.needs, outcome)
         hint = "It runs in the image, as the image's user, with no network and none of this machine's files."
-        raise ImageError(f"This `{key}` {self.bench.ending(outcome)}: {command}", hint, output=outcome.output)
+        raise ImageError(f"This `{key}` {self.rig.ending(outcome)}: {command}", hint, output=outcome.output)
 
     def _log(self, step: Step, output: str) -> None:
-        for line in scrub(output, self.bench.image.env).splitlines():
+        for line in scrub(output, self.rig.image.env).splitlines():
             step.log(line)
 
     def _leave_out(self, *what: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel, ValidationError
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.bench import Bench, inside, told, without_markers
+from torchkiln.gate.rig import Rig, inside, told, without_markers
 from torchkiln.gate.runner import FILES_DIR, Outcome, Overwhelmed
 from torchkiln.matrix import compat
 
@@ -102,29 +102,29 @@ def blame_stand_in(outcome: Outcome, said: str) -> None:
         )
 
 
-def blame_after_training(bench: Bench, needs: Needs, outcome: Outcome) -> None:
+def blame_after_training(rig: Rig, needs: Needs, outcome: Outcome) -> None:
     """For a job that fails on cards which have just trained. Those can still be the wrong ones for other code."""
-    blame_from_output(outcome, on_gpu=bench.gpus is not None)
+    blame_from_output(outcome, on_gpu=rig.gpus is not None)
     blame_stand_in(outcome, outcome.output)
-    if bench.gpus and ("no kernel image is available" in outcome.output or WANTS_NEWER_DRIVER.search(outcome.output)):
-        blame_from_witness(bench, needs, outcome)
+    if rig.gpus and ("no kernel image is available" in outcome.output or WANTS_NEWER_DRIVER.search(outcome.output)):
+        blame_from_witness(rig, needs, outcome)
 
 
-def blame_from_witness(bench: Bench, needs: Needs, failed: Outcome) -> None:
+def blame_from_witness(rig: Rig, needs: Needs, failed: Outcome) -> None:
     """Raises unless working cards arrived for the job that failed, and ones that this image should be able to use."""
     output = without_markers(failed.output, "GPU_EVIDENCE")
     evidence = _evidence(failed.output)
     # The image's own NVIDIA_DRIVER_CAPABILITIES may be what kept the driver out.
     if evidence is None or (evidence.device_files and evidence.driver is None):
         env = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "LD_PRELOAD": ""}
-        nearby = replace(bench, node=failed.node)
+        nearby = replace(rig, node=failed.node)
         said = nearby.run_python(f"{FILES_DIR}/witness.py", files=inside("witness.py"), env=env).output
         evidence = _evidence(said)
         if evidence is None:
             # Inspection has just run this Python without a GPU, so the GPU is what made the difference.
             message = "With a GPU, the container could not even say what it had been given."
             raise MachineError(message, CHECK_THE_HOST, output=f"{output}\n{said}")
-    _blame_delivery(evidence, bench.gpus.count if bench.gpus else 0, output)
+    _blame_delivery(evidence, rig.gpus.count if rig.gpus else 0, output)
     _blame_mismatch(evidence, needs, output)
 
 

@@ -6,14 +6,14 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from torchkiln.gate.bench import portable_bytes
+from torchkiln.gate.rig import portable_bytes
 from torchkiln.gate.training import training_files
 from torchkiln.matrix.row import Claims
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SUFFIXES = (".py", ".sh", ".cu", ".cpp", ".toml", ".json")
 # A verdict is the same on every runner, so a change to one retests nothing. Any other new file counts by default.
-RUNNERS = ("containers", "devices", "docker", "kubernetes", "leftovers")
+RUNNERS = ("devices.py", "docker", "kubernetes")
 
 
 def gate_id(claims: Claims) -> str:
@@ -26,7 +26,7 @@ def code_id(package: Path) -> str:
     files = {f"train/{name}": content for name, content in training_files().items()}
     for path in [*(package / "gate").rglob("*"), package / "matrix/compat.py", package / "matrix/check_names.py"]:
         name = path.relative_to(package)
-        if path.suffix in SUFFIXES and not path.name.startswith(".") and not name.parts[1].startswith(RUNNERS):
+        if path.suffix in SUFFIXES and not path.name.startswith(".") and name.parts[1] not in RUNNERS:
             files[name.as_posix()] = portable_bytes(path)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 
 from torchkiln.errors import MachineError
 from torchkiln.gate import probe
-from torchkiln.gate.bench import Bench, portable_bytes, told
 from torchkiln.gate.checks import configuration, hardware, judge
 from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import blame_from_output, blame_stand_in, killed_for_memory
 from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.rig import Rig, portable_bytes, told
 from torchkiln.gate.runner import FILES_DIR, Job, Outcome, Runner, Subject
 from torchkiln.matrix.row import Claims
 
@@ -67,7 +67,7 @@ class Inspection:
 class _Attempt:
     """One way of starting the probe, and what came of it."""
 
-    bench: Bench
+    rig: Rig
     outcome: Outcome
     facts: Facts | None
 
@@ -86,7 +86,7 @@ def inspect(runner: Runner, image: Subject, claims: Claims, timeout: float) -> I
         findings += configuration.credentials_left_in(image, {})
         return Inspection(Contents(), _errors_first(findings))
 
-    attempt = _find_torch(Bench(runner, image, timeout), claims)
+    attempt = _find_torch(Rig(runner, image, timeout), claims)
     facts, contents = attempt.facts, Contents()
     if facts is None:
         findings.append(_probe_failed(attempt))
@@ -101,8 +101,8 @@ def inspect(runner: Runner, image: Subject, claims: Claims, timeout: float) -> I
     errors = [each.seen for each in findings if each.level == "error" and each.check not in claims.waive]
     blame_stand_in(attempt.outcome, "\n".join(errors))
     findings += configuration.credentials_left_in(image, _credential_files(attempt))
-    bench, archs = attempt.bench, facts.torch.archs if facts and facts.torch else ()
-    return Inspection(contents, _errors_first(findings), bench.python, bench.through_entrypoint, archs)
+    rig, archs = attempt.rig, facts.torch.archs if facts and facts.torch else ()
+    return Inspection(contents, _errors_first(findings), rig.python, rig.through_entrypoint, archs)
 
 
 @cache
@@ -116,12 +116,12 @@ def probe_archive() -> bytes:
     return buffer.getvalue()
 
 
-def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
-    benches = [bench]
-    if bench.image.entrypoint:  # it may activate a conda environment
-        benches.append(replace(bench, through_entrypoint=True, timeout=min(bench.timeout, ENTRYPOINT_SECONDS)))
+def _find_torch(rig: Rig, claims: Claims) -> _Attempt:
+    rigs = [rig]
+    if rig.image.entrypoint:  # it may activate a conda environment
+        rigs.append(replace(rig, through_entrypoint=True, timeout=min(rig.timeout, ENTRYPOINT_SECONDS)))
     attempts = []
-    for each in benches:
+    for each in rigs:
         for python in PYTHONS:
             attempt = _run_probe(replace(each, python=(python,)), claims)
             if attempt.facts and attempt.facts.torch and attempt.facts.torch.imported:
@@ -134,26 +134,26 @@ def _find_torch(bench: Bench, claims: Claims) -> _Attempt:
 
 def _as_users_start_it(attempt: _Attempt, executable: str, claims: Claims) -> _Attempt:
     """torch imports without the entrypoint. That can still hide the GPUs, or put a stub before the driver."""
-    if attempt.bench.through_entrypoint or not attempt.bench.entrypoint_matters():
+    if attempt.rig.through_entrypoint or not attempt.rig.entrypoint_matters():
         return attempt
-    through = replace(attempt.bench, through_entrypoint=True)
+    through = replace(attempt.rig, through_entrypoint=True)
     attempt = _run_probe(through, claims)
     if attempt.facts and attempt.facts.torch:
         return attempt
     return _run_probe(replace(through, python=(executable,)), claims)  # it has changed PATH too
 
 
-def _run_probe(bench: Bench, claims: Claims) -> _Attempt:
-    arguments = [f"--seconds={bench.timeout * 0.8:.1f}"]  # so that it can still say what hung
+def _run_probe(rig: Rig, claims: Claims) -> _Attempt:
+    arguments = [f"--seconds={rig.timeout * 0.8:.1f}"]  # so that it can still say what hung
     if claims.compiler or claims.flavor == "devel":
         arguments.append("--compiler")
     # A cluster may name the user that it puts in place of root, which would hide that the image does not.
-    env = {} if bench.image.env.get("USER") else {"USER": ""}
-    outcome = bench.run_python(f"{FILES_DIR}/{PROBE}", *arguments, files={PROBE: probe_archive()}, env=env)
+    env = {} if rig.image.env.get("USER") else {"USER": ""}
+    outcome = rig.run_python(f"{FILES_DIR}/{PROBE}", *arguments, files={PROBE: probe_archive()}, env=env)
     facts = _facts(outcome)
     if facts is None:
-        blame_from_output(replace(outcome, output=scrub(outcome.output, bench.image.env)), on_gpu=False)
-    return _Attempt(bench, outcome, facts)
+        blame_from_output(replace(outcome, output=scrub(outcome.output, rig.image.env)), on_gpu=False)
+    return _Attempt(rig, outcome, facts)
 
 
 def _facts(outcome: Outcome) -> Facts | None:
@@ -173,18 +173,18 @@ def _credential_files(attempt: _Attempt) -> dict[str, str]:
     """Whoever pulls an image can read root's files, even if the image's own user cannot."""
     if attempt.facts is None:
         return {}
-    found, bench = dict(attempt.facts.credential_files), attempt.bench
-    if attempt.facts.uid != 0 and not runs_as_root(bench.image):
+    found, rig = dict(attempt.facts.credential_files), attempt.rig
+    if attempt.facts.uid != 0 and not runs_as_root(rig.image):
         command = (attempt.facts.executable, f"{FILES_DIR}/{PROBE}", "--only-credentials")
         with suppress(MachineError):  # a cluster may allow no root
-            job = Job(bench.image, command, bench.timeout, {PROBE: probe_archive()}, user="0")
-            as_root = _facts(bench.runner.run(job))
+            job = Job(rig.image, command, rig.timeout, {PROBE: probe_archive()}, user="0")
+            as_root = _facts(rig.runner.run(job))
             found.update(as_root.credential_files if as_root else {})
     return found
 
 
 def _probe_failed(attempt: _Attempt) -> Finding:
-    outcome, bench = attempt.outcome, attempt.bench
+    outcome, rig = attempt.outcome, attempt.rig
     if outcome.exit_code == 127 and "shared librar" not in outcome.output:
         return Finding(
             "probe-failed",
@@ -192,14 +192,14 @@ def _probe_failed(attempt: _Attempt) -> Finding:
             "The image has no `python` or `python3` on its PATH.",
             "Put the Python that has torch first on PATH, with ENV.",
         )
-    ending = "said nothing" if outcome.exit_code == 0 else bench.ending(outcome)
-    lines = [line for line in scrub(outcome.output, bench.image.env).splitlines() if probe.MARK not in line]
+    ending = "said nothing" if outcome.exit_code == 0 else rig.ending(outcome)
+    lines = [line for line in scrub(outcome.output, rig.image.env).splitlines() if probe.MARK not in line]
     last_words = " ".join(" ".join(lines[-3:]).split())[-400:]
     return Finding(
         "probe-failed",
         "error",
         f"The probe {ending}" + (f": {last_words}" if last_words else "."),
-        f"See that `{bench.python[-1]} -c 'import torch'` works in the image, and is Python 3.7 or later.",
+        f"See that `{rig.python[-1]} -c 'import torch'` works in the image, and is Python 3.7 or later.",
     )
 
 

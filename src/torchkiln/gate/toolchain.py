@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from torchkiln.gate.bench import Bench, inside, told, without_markers
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.rig import Rig, inside, told, without_markers
 from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix import compat
 from torchkiln.matrix.row import Claims
@@ -21,25 +21,25 @@ class Toolchain:
     output: str
 
 
-def try_toolchain(bench: Bench, claims: Claims, needs: Needs) -> Toolchain:
+def try_toolchain(rig: Rig, claims: Claims, needs: Needs) -> Toolchain:
     if claims.flavor == "manylinux":
         what = "library"
-        outcome = bench.run_shell(inside("library.sh")["library.sh"], inside("kernel.cu"))
+        outcome = rig.run_shell(inside("library.sh")["library.sh"], inside("kernel.cu"))
     else:
         what = "extension"
-        arguments = [f"{FILES_DIR}/extension.py", *(["--run"] if bench.gpus else [])]
-        outcome = bench.run_python(*arguments, files=inside("extension.py", "binding.cpp", "kernel.cu"))
+        arguments = [f"{FILES_DIR}/extension.py", *(["--run"] if rig.gpus else [])]
+        outcome = rig.run_python(*arguments, files=inside("extension.py", "binding.cpp", "kernel.cu"))
 
     nvcc = _version(r"release (\d+\.\d+)", told(outcome.output, "GATE_NVCC"))
     glibc = _version(r"glibc (\d+\.\d+)", told(outcome.output, "GATE_GLIBC"))
     ran_on = told(outcome.output, "GATE_RAN")
     findings = _nvcc_findings(nvcc, claims) if nvcc else []
-    if outcome.exit_code == 0 and nvcc and told(outcome.output, "GATE_BUILT") and (ran_on or not bench.gpus):
+    if outcome.exit_code == 0 and nvcc and told(outcome.output, "GATE_BUILT") and (ran_on or not rig.gpus):
         summary = f"nvcc {nvcc} built a CUDA {what}"
         summary += f", which ran on {ran_on}" if ran_on else f", on glibc {glibc}" if glibc else ""
     else:
-        blame_after_training(bench, needs, outcome)
-        findings.append(_compile_finding(bench, outcome, what, nvcc))
+        blame_after_training(rig, needs, outcome)
+        findings.append(_compile_finding(rig, outcome, what, nvcc))
         summary = f"a CUDA {what} failed"
     return Toolchain(tuple(findings), summary, nvcc, glibc, without_markers(outcome.output, "GATE_[A-Z]+"))
 
@@ -59,7 +59,7 @@ def _nvcc_findings(nvcc: str, claims: Claims) -> list[Finding]:
     return [Finding("nvcc-version", "error", seen, fix)]
 
 
-def _compile_finding(bench: Bench, outcome: Outcome, what: str, nvcc: str | None) -> Finding:
+def _compile_finding(rig: Rig, outcome: Outcome, what: str, nvcc: str | None) -> Finding:
     output = outcome.output
     if told(output, "GATE_NVCC") == "missing":
         fix = "Start from a base with the CUDA toolkit, and set PATH and CUDA_HOME to it."
@@ -68,9 +68,9 @@ def _compile_finding(bench: Bench, outcome: Outcome, what: str, nvcc: str | None
     cause = re.search(r"^.*(\berror:|\bfatal\b|Error: |cannot find -l|undefined (reference|symbol)).*", output, re.M)
     step = "Running" if told(output, "GATE_BUILT") else "Building"
     if outcome.exit_code is None or not cause:
-        seen = f"{step} a small CUDA {what} {bench.ending(outcome)}."
+        seen = f"{step} a small CUDA {what} {rig.ending(outcome)}."
     else:
-        seen = f"{step} a small CUDA {what} failed: {scrub(cause[0], bench.image.env).strip()[:300]}"
+        seen = f"{step} a small CUDA {what} failed: {scrub(cause[0], rig.image.env).strip()[:300]}"
 
     if re.search("unsupported GNU version|greater than the maximum required version", output):
         newest = compat.max_gcc(nvcc) if nvcc else None

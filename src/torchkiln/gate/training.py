@@ -8,8 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from torchkiln.errors import ImageError, MachineError
 from torchkiln.files import shipped
-from torchkiln.gate.bench import Bench, inside, portable_bytes, told, without_markers
 from torchkiln.gate.host_faults import Needs, blame_from_output, blame_from_witness, blame_stand_in
+from torchkiln.gate.rig import Rig, inside, portable_bytes, told, without_markers
 from torchkiln.gate.runner import FILES_DIR, Outcome
 from torchkiln.matrix.compat import numbers
 from torchkiln.matrix.row import Claims
@@ -49,17 +49,17 @@ def training_files() -> dict[str, bytes]:
     return {name: portable_bytes(shipped("train") / name) for name in ("mnist.py", *DIGITS)}
 
 
-def train(bench: Bench, claims: Claims, needs: Needs) -> Training:
+def train(rig: Rig, claims: Claims, needs: Needs) -> Training:
     """Raises ImageError if the image is at fault, and MachineError if the machine is."""
-    outcome = _launch(bench, {})
+    outcome = _launch(rig, {})
     report = _read_report(outcome.output)
     if report is None or not report.ok or outcome.exit_code != 0:
-        raise _failure(bench, outcome, report, needs)
-    if objection := _objection(report, bench, claims):
+        raise _failure(rig, outcome, report, needs)
+    if objection := _objection(report, rig, claims):
         raise ImageError(objection, output=without_markers(outcome.output, "GPU_EVIDENCE"))
     names = list(dict.fromkeys(report.devices))
     device = f"{report.world_size} × {names[0]}" if report.world_size > 1 and len(names) == 1 else ", ".join(names)
-    return Training(bench.gpus is not None, device, report.accuracy, report.seconds)
+    return Training(rig.gpus is not None, device, report.accuracy, report.seconds)
 
 
 def launcher(ranks: int) -> tuple[str, ...]:
@@ -70,22 +70,22 @@ def launcher(ranks: int) -> tuple[str, ...]:
     )
 
 
-def _ranks(bench: Bench) -> int:
-    return bench.gpus.count if bench.gpus else 1
+def _ranks(rig: Rig) -> int:
+    return rig.gpus.count if rig.gpus else 1
 
 
-def _launch(bench: Bench, extra_env: Mapping[str, str]) -> Outcome:
+def _launch(rig: Rig, extra_env: Mapping[str, str]) -> Outcome:
     arguments = [f"{FILES_DIR}/mnist.py", "--json", f"--min-accuracy={MIN_ACCURACY}"]
-    if _ranks(bench) > 1:
-        arguments = [*launcher(_ranks(bench)), *arguments, "--backend=nccl"]
+    if _ranks(rig) > 1:
+        arguments = [*launcher(_ranks(rig)), *arguments, "--backend=nccl"]
         env = {"NCCL_SOCKET_IFNAME": "lo"}
     else:
-        arguments += [] if bench.gpus else ["--no-cuda"]
+        arguments += [] if rig.gpus else ["--no-cuda"]
         env = {"WORLD_SIZE": "1", "RANK": "0"}  # an image made for a cluster may set others
     files = training_files()
-    if bench.gpus:  # another container may get other cards, so the witness looks at these first
+    if rig.gpus:  # another container may get other cards, so the witness looks at these first
         arguments, files = [f"{FILES_DIR}/witness.py", *arguments], files | inside("witness.py")
-    return bench.run_python(*arguments, files=files, env={**env, **extra_env})
+    return rig.run_python(*arguments, files=files, env={**env, **extra_env})
 
 
 def _read_report(output: str) -> Report | None:
@@ -95,16 +95,16 @@ def _read_report(output: str) -> Report | None:
         return None
 
 
-def _objection(report: Report, bench: Bench, claims: Claims) -> str:
+def _objection(report: Report, rig: Rig, claims: Claims) -> str:
     """What is wrong with a report that calls itself a pass."""
-    asked = "cuda" if bench.gpus else "cpu"
+    asked = "cuda" if rig.gpus else "cpu"
     if report.device_type != asked:
         return f"Training was asked of {asked}, but ran on {report.device_type}."
     if not MIN_ACCURACY <= report.accuracy <= 1:
         return f"Training reached {report.accuracy:.1%}, and the gate asks for {MIN_ACCURACY:.0%}."
-    if report.world_size != _ranks(bench) or len(report.devices) != _ranks(bench):
-        return f"Training was given {_ranks(bench)} devices, but used {min(report.world_size, len(report.devices))}."
-    if _ranks(bench) > 1 and report.backend != "nccl":
+    if report.world_size != _ranks(rig) or len(report.devices) != _ranks(rig):
+        return f"Training was given {_ranks(rig)} devices, but used {min(report.world_size, len(report.devices))}."
+    if _ranks(rig) > 1 and report.backend != "nccl":
         return f"The GPUs trained together over {report.backend}, not NCCL."
     for name, claimed, seen in [
         ("torch", claims.torch, report.torch),
@@ -123,30 +123,30 @@ def _agrees(claimed: str, seen: str) -> bool:
     return all(ours == theirs for ours, theirs in zip(numbers(claimed), numbers(seen), strict=False))
 
 
-def _failure(bench: Bench, outcome: Outcome, report: Report | None, needs: Needs) -> ImageError:
+def _failure(rig: Rig, outcome: Outcome, report: Report | None, needs: Needs) -> ImageError:
     shown = replace(outcome, output=without_markers(outcome.output, "GPU_EVIDENCE"))
-    blame_from_output(shown, on_gpu=bench.gpus is not None)
+    blame_from_output(shown, on_gpu=rig.gpus is not None)
     blame_stand_in(shown, report.message if report else shown.output)
     hint = ""
     # A model that came as far as a poor accuracy had its GPU.
-    if bench.gpus and not (report and report.error == "accuracy"):
-        blame_from_witness(bench, needs, outcome)
-        _blame_links(bench, shown)
+    if rig.gpus and not (report and report.error == "accuracy"):
+        blame_from_witness(rig, needs, outcome)
+        _blame_links(rig, shown)
         hint = "The GPU and its driver did reach the container, so the fault is in the image."
     if report and not report.ok:
         message = "Training failed: " + report.message.partition("\n")[0]
     elif outcome.exit_code == 0:
         message = "Training ended without its report, so nothing shows that it ran."
     else:
-        message = f"Training {bench.ending(outcome)}."
+        message = f"Training {rig.ending(outcome)}."
     return ImageError(message, hint, output=shown.output)
 
 
-def _blame_links(bench: Bench, failed: Outcome) -> None:
+def _blame_links(rig: Rig, failed: Outcome) -> None:
     """Raises if cards that could not train together can, once NCCL does without the host's direct links."""
-    if _ranks(bench) == 1 or not (failed.exit_code is None or NCCL_FAILED.search(failed.output)):
+    if _ranks(rig) == 1 or not (failed.exit_code is None or NCCL_FAILED.search(failed.output)):
         return
-    again = _launch(replace(bench, node=failed.node), OVER_SOCKETS)
+    again = _launch(replace(rig, node=failed.node), OVER_SOCKETS)
     report = _read_report(again.output)
     if again.exit_code == 0 and report and report.ok:
         raise MachineError(

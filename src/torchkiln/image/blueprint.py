@@ -12,7 +12,7 @@ from torchkiln.errors import ConfigError
 from torchkiln.files import shipped
 from torchkiln.image.context import context_digest, ignore_patterns
 from torchkiln.image.lock import Lock, Pin, has_toolkit_wheels
-from torchkiln.image.resolve import TORCH_FAMILY, limits_of
+from torchkiln.image.resolve import TORCH_FAMILY
 from torchkiln.matrix import compat
 from torchkiln.matrix.dockerfile import directives, instructions
 from torchkiln.matrix.row import OwnDockerfile, Row
@@ -126,7 +126,7 @@ def _pin_files(row: Row, pins: tuple[Pin, ...]) -> dict[str, str]:
         pin.requirement for pin in pins if canonicalize_name(pin.name) in TORCH_FAMILY and "://" not in pin.version
     ]
     # Only NumPy's limit: pip applies constraints to build environments too, which may need a new setuptools.
-    limits = [limit for limit in limits_of(str(row.torch)) if limit.startswith("numpy")]
+    limits = [limit for name, limit in compat.limits(str(row.torch)).items() if name == "numpy"]
     return {
         **{f"pins/large/{pin.name}.txt": pin.with_hashes for pin in pins if _is_large(pin)},
         "pins/small.txt": "".join(pin.with_hashes for pin in pins if not _is_large(pin)),

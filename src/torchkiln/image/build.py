@@ -29,14 +29,14 @@ def build_image(store: Store, blueprint: Blueprint, bases: Mapping[str, Base], s
     network = host_network(row)
     cache = store.cache_records(row.builder)
     store.require_room(blueprint, cache, next((base.reference for base in bases.values()), None))
-    replaced, report = store.labels(name), None
+    replaced, built = store.labels(name), None
     with _private_folder() as folder:
         try:
             command = prepare(blueprint, bases, network, folder, expired=expired)
-            report = retrying(lambda: run_build(engine, blueprint, command, network, step))
+            built = retrying(lambda: run_build(engine, blueprint, command, network, step))
         finally:
             with suppress(KilnError):  # must not hide why the build failed
-                store.note_build(blueprint, cache, report)
+                store.note_build(blueprint, cache, built)
     with engine_errors("read the new image"):
         image = engine.client.api.inspect_image(name)
     if (image["Config"].get("Labels") or {}).get(RECIPE) != blueprint.recipe:
@@ -46,7 +46,7 @@ def build_image(store: Store, blueprint: Blueprint, bases: Mapping[str, Base], s
     store.drop_superseded(blueprint)
     step.summary = f"{size_text(image['Size'])} in {len(image['RootFS']['Layers'])} layers"
     if wheels := len(large_pins(blueprint.pins)):
-        step.summary += f", {report.cached_wheels} of {wheels} wheels cached"
+        step.summary += f", {built.cached_wheels} of {wheels} wheels cached"
     return str(image["Id"])
 
 

@@ -29,7 +29,7 @@ NETWORK_ADVICE = 'Where containers have no route out, set network = "host".'
 
 
 @dataclass(frozen=True)
-class Report:
+class Built:
     """What a finished build did."""
 
     steps: tuple[str, ...]  # as buildx names them
@@ -83,7 +83,7 @@ def prepare(
     return [*command, *(f"{flag}={value}" for flag, value in options), str(own.context if own else folder / "empty")]
 
 
-def run_build(engine: Engine, blueprint: Blueprint, command: list[str], network: Network, step: Step) -> Report:
+def run_build(engine: Engine, blueprint: Blueprint, command: list[str], network: Network, step: Step) -> Built:
     sizes = {f"torchkiln-wheel-{pin.name}": pin.size for pin in large_pins(blueprint.pins)}
     secrets = _secret_values(blueprint.row)
     names: dict[str, str] = {}
@@ -112,7 +112,7 @@ def run_build(engine: Engine, blueprint: Blueprint, command: list[str], network:
             raise
     if process.returncode:
         raise _failure(blueprint, names[failed] if failed else "", "\n".join(logs.get(failed, ())).strip())
-    return Report(tuple(name for number, name in names.items() if number), sum(finished.values()))
+    return Built(tuple(name for number, name in names.items() if number), sum(finished.values()))
 
 
 def buildx(engine: Engine, *arguments: str) -> str:

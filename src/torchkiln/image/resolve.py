@@ -11,7 +11,6 @@ import requests
 import tomli
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from torchkiln.errors import ConfigError, KilnError, MachineError
 from torchkiln.files import write_atomically
@@ -47,16 +46,6 @@ def newest_torch(row: Row) -> str | None:
     return None
 
 
-def limits_of(torch: str) -> list[str]:
-    """What this torch needs and its metadata does not say."""
-    limits = []
-    if Version(torch) < Version("2.3"):
-        limits.append("numpy<2")
-    if Version(torch) < Version("2.2"):
-        limits.append("setuptools<70")  # cpp_extension imports pkg_resources.packaging
-    return limits
-
-
 def _neighbouring_lock(row: Row) -> Lock | None:
     """A new row starts from the pins of a row like it, so that the two share layers."""
     request = request_of(row)
@@ -73,7 +62,7 @@ def _variant(row: Row) -> str | None:
     release = compat.release(str(row.torch))
     if release and release.pypi_cuda == row.cuda and not row.torch_index:
         return None
-    return "cpu" if row.cuda == "cpu" else "cu" + row.cuda.replace(".", "")
+    return compat.variant(row.cuda)
 
 
 def _requirements(row: Row) -> list[str]:
@@ -91,7 +80,7 @@ def _constraints(row: Row) -> list[str]:
     release = compat.release(str(row.torch))
     partners = {"torchvision": release.torchvision, "torchaudio": release.torchaudio} if release else {}
     pins = [f"{name}=={version}" for name, version in partners.items() if version and name not in chosen]
-    return limits_of(str(row.torch)) + pins
+    return [*compat.limits(str(row.torch)).values(), *pins]
 
 
 def _resolve(row: Row, earlier: Lock | None, network: Network, folder: Path) -> tuple[Pin, ...]:

@@ -15,7 +15,7 @@ from torchkiln.engine import Engine, engine_errors
 from torchkiln.errors import MachineError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.image.blueprint import Blueprint, large_pins, stage_label
-from torchkiln.image.buildx import LOCAL_REPOSITORY, Report, buildx, local_name
+from torchkiln.image.buildx import LOCAL_REPOSITORY, Built, buildx, local_name
 
 FORMAT = 1
 GB = 1e9
@@ -56,9 +56,9 @@ class Store:
         fields = [dict(re.findall(r"(?m)^(ID|Description):\s*(.*)$", block)) for block in listing.split("\n\n")]
         return {record["ID"]: record.get("Description", "") for record in fields if "ID" in record}
 
-    def note_build(self, blueprint: Blueprint, before: dict[str, str], report: Report | None) -> None:
+    def note_build(self, blueprint: Blueprint, before: dict[str, str], built: Built | None) -> None:
         """Notes the records that are new and come from this build's steps, not from another that ran beside it."""
-        steps = [_words(step.partition("] ")[2]) for step in report.steps] if report else []
+        steps = [_words(step.partition("] ")[2]) for step in built.steps] if built else []
         new = {
             record: description
             for record, description in self.cache_records(blueprint.row.builder).items()

@@ -31,7 +31,6 @@ class Release:
     pypi_cuda: str
     torchvision: str
     torchaudio: str
-    needs_numpy_lt2: bool
     default_python: str
     oldest_python: str
     newest_python: str
@@ -63,7 +62,6 @@ def releases() -> Mapping[str, Release]:
             pypi_cuda=shared["pypi_cuda"],
             torchvision=own["torchvision"],
             torchaudio=own["torchaudio"],
-            needs_numpy_lt2=shared.get("needs_numpy_lt2", False),
             default_python=shared["python"]["default"],
             oldest_python=shared["python"]["oldest"],
             newest_python=shared["python"]["newest"],
@@ -92,6 +90,17 @@ def current_pair() -> tuple[str, str]:
     """The CUDA and the torch of the newest wheel on PyPI."""
     newest = releases()[newest_release()]
     return newest.pypi_cuda, newest.version
+
+
+def limits(torch: str) -> dict[str, str]:
+    """The requirements that this torch has and does not declare, by package."""
+    known = _facts()["limits"].items()
+    return {name: each["requirement"] for name, each in known if () < numbers(torch) < numbers(each["before"])}
+
+
+def variant(cuda: str) -> str:
+    """PyTorch's name for a build: "cu117", or "cpu"."""
+    return "cpu" if cuda == "cpu" else "cu" + cuda.replace(".", "")
 
 
 def wheel_archs(torch: str, cuda: str) -> tuple[str, ...] | None:

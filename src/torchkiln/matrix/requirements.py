@@ -101,7 +101,7 @@ def beside_torch(wanted: str, torch: str, cuda: str, python: str) -> str | None:
             return None
     except (UndefinedComparison, ValueError, KeyError):
         raise ConfigError(f"The marker of {quoted(wanted)} cannot be evaluated.") from None
-    build = Version(f"{torch}+{cuda if cuda == 'cpu' else 'cu' + cuda.replace('.', '')}")
+    build = Version(f"{torch}+{compat.variant(cuda)}")
     if parsed.url:
         agrees = _wheel(parsed.url) in (("torch", build), ("torch", Version(torch)))
     else:

@@ -9,10 +9,11 @@ import pytest
 
 from torchkiln.engine import Engine
 from torchkiln.errors import MachineError
-from torchkiln.gate import docker_gpus, docker_runner
-from torchkiln.gate.containers import Ended, NotStarted, bounded, uninterrupted
-from torchkiln.gate.docker_gpus import host_has_nvidia_card
-from torchkiln.gate.docker_runner import DockerRunner
+from torchkiln.gate.docker import gpus as docker_gpus
+from torchkiln.gate.docker import runner as docker_runner
+from torchkiln.gate.docker.containers import Ended, NotStarted, bounded, uninterrupted
+from torchkiln.gate.docker.gpus import host_has_nvidia_card
+from torchkiln.gate.docker.runner import DockerRunner
 from torchkiln.gate.runner import Gpus, Job, Outcome, Subject
 from torchkiln.matrix.row import Claims
 

@@ -5,8 +5,7 @@ import pytest
 
 from torchkiln.files import shipped
 from torchkiln.gate import training
-from torchkiln.gate.gate import gate_id
-from torchkiln.gate.identity import PACKAGE, code_id
+from torchkiln.gate.identity import PACKAGE, code_id, gate_id
 from torchkiln.matrix.row import Claims
 
 
@@ -36,7 +35,7 @@ def test_place_line_endings_and_runners_do_not_count(copy):
     for path in copy.rglob("*"):
         if path.suffix in (".py", ".sh", ".cu", ".cpp"):
             path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
-    (copy / "gate/docker_runner.py").write_text("")
+    (copy / "gate/docker/runner.py").write_text("")
     (copy / "gate/gate.py~").write_text("")
     assert uncached(copy) == before
 

@@ -9,9 +9,10 @@ from support.gate_doubles import Recorder, ScriptedRunner, evidence, report
 from torchkiln.errors import MachineError
 from torchkiln.gate import gate
 from torchkiln.gate.findings import Finding
-from torchkiln.gate.gate import Training, run_gate
+from torchkiln.gate.gate import run_gate
 from torchkiln.gate.inspection import Contents, Inspection
 from torchkiln.gate.runner import Gpus, NoGpu, Outcome, Subject
+from torchkiln.gate.training import Training
 from torchkiln.matrix.check_names import UNWAIVABLE
 from torchkiln.matrix.row import Claims
 

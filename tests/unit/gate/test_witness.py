@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from torchkiln.gate.bench import told
 from torchkiln.gate.host_faults import Evidence, SeenCard
 from torchkiln.gate.inside import witness
+from torchkiln.gate.rig import told
 
 
 class Driver:

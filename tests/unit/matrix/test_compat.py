@@ -22,7 +22,6 @@ def test_each_release_agrees_with_itself(release):
     assert oldest <= default <= newest
     assert release.builds[release.pypi_cuda]
     assert release.unverified <= {"builds", "index_python", "ptx"}
-    assert release.needs_numpy_lt2 == (compat.numbers(release.version) < (2, 3))
     for cuda, archs in release.builds.items():
         assert compat.numbers(compat.min_driver(cuda)) <= compat.numbers(compat.toolkit_driver(cuda))
         assert all(compat.runs_on([arch], compat.capability(arch)) for arch in archs)
@@ -106,3 +105,18 @@ def test_gpus_for():
 )
 def test_can_run(torch, cuda, gpu, expected):
     assert compat.can_run(torch, cuda, compat.capability(gpu)) is expected
+
+
+@pytest.mark.parametrize(
+    ("torch", "limits"),
+    [
+        ("1.8.1", ["numpy<2", "setuptools<70"]),
+        ("2.1.2+cu118", ["numpy<2", "setuptools<70"]),
+        ("2.2.2", ["numpy<2"]),
+        ("2.3.0", []),
+        ("2.10.0", []),
+        ("", []),
+    ],
+)
+def test_old_releases_have_limits_that_they_do_not_declare(torch, limits):
+    assert list(compat.limits(torch).values()) == limits

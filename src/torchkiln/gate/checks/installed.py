@@ -38,12 +38,12 @@ def cuda_build(case: Case) -> Iterator[Finding]:
     claimed = compat.major_minor(case.claims.cuda)
     if claimed != case.cuda:
         held = "ROCm" if case.torch.hip else _build_name(case.cuda)
-        variant = "cpu" if claimed == "cpu" else "cu" + claimed.replace(".", "")
         yield Finding(
             "cuda-build",
             "error",
             f"torch {case.torch.version} was built for {held}, not for {_build_name(claimed)}.",
-            f"Install the +{variant} build from PyTorch's own index. PyPI has only one build of each release.",
+            f"Install the +{compat.variant(claimed)} build from PyTorch's own index. "
+            "PyPI has only one build of each release.",
         )
 
 
@@ -83,9 +83,7 @@ def numpy(case: Case) -> Iterator[Finding]:
     error, version = case.torch.numpy_error, case.facts.packages.get("numpy", "")
     if not error:
         return
-    release = compat.release(case.torch.version or "")
-    requirement = '"numpy<2"' if release and release.needs_numpy_lt2 else "--upgrade numpy"
-    fix = f"Run `pip install {requirement}` after all other installs."
+    fix = f"Run `{_install(case, 'numpy')}` after all other installs."
     if "No module named 'numpy'" in error:
         yield Finding("numpy-missing", "warning", "NumPy is not installed, so `Tensor.numpy()` fails.", fix)
     else:
@@ -96,15 +94,18 @@ def numpy(case: Case) -> Iterator[Finding]:
 def cpp_extension(case: Case) -> Iterator[Finding]:
     error = case.torch.cpp_extension_error
     if error:
-        is_old = compat.numbers(case.torch.version or "") < (2, 3)
-        requirement = '"setuptools<70"' if is_old else "setuptools"
         yield Finding(
             "cpp-extension-broken",
             "warning",
             f"No extension can be built, as torch.utils.cpp_extension fails with "
             f"setuptools {case.facts.packages.get('setuptools', 'absent')}: {error}",
-            f"Run `pip install {requirement}`.",
+            f"Run `{_install(case, 'setuptools')}`.",
         )
+
+
+def _install(case: Case, package: str) -> str:
+    limit = compat.limits(case.torch.version or "").get(package)
+    return f'pip install "{limit}"' if limit else f"pip install --upgrade {package}"
 
 
 def unnamed_user(case: Case) -> Iterator[Finding]:

@@ -66,7 +66,7 @@ def _collect(deadline: float, try_compiler: bool) -> dict[str, Any]:
     return {
         **facts,
         "torch": torch,
-        "libraries": libraries.Survey(search, loaded, installed.values()).of(folder, inherited),
+        "libraries": libraries.Trail(search, loaded, installed.values()).of(folder, inherited),
         "driver_files": driver.files(search, kernels[0], inherited, driver.mount_points()),
     }
 

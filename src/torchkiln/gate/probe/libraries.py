@@ -26,7 +26,7 @@ _CUDNN_PARTS = {
 }
 
 
-class Survey:
+class Trail:
     """Follows torch's libraries outwards. `loaded` holds the files that importing torch really mapped."""
 
     def __init__(self, loader: Loader, loaded: Iterable[str], installed: Iterable[Distribution]) -> None:

@@ -11,7 +11,7 @@ import yaml
 from kubernetes import client, config
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.kubernetes_job import CONTAINER, Manifest
+from torchkiln.gate.kubernetes.job import CONTAINER, Manifest
 from torchkiln.matrix.row import Kubernetes
 
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

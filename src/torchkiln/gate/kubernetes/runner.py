@@ -18,9 +18,9 @@ from torchkiln.matrix.row import Claims, Kubernetes
 from torchkiln.progress import Progress
 
 try:
-    from torchkiln.gate import kubernetes_status as status
-    from torchkiln.gate.kubernetes_api import ApiError, Cluster
-    from torchkiln.gate.kubernetes_job import (
+    from torchkiln.gate.kubernetes import status
+    from torchkiln.gate.kubernetes.api import ApiError, Cluster
+    from torchkiln.gate.kubernetes.job import (
         TEMPLATE_HINT,
         Manifest,
         files_manifest,

@@ -14,7 +14,7 @@ DECISIVE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
-class Bench:
+class Rig:
     runner: Runner
     image: Subject
     timeout: float
@@ -35,7 +35,7 @@ class Bench:
             return replace(outcome, exit_code=int(status), output=without_markers(outcome.output, "GATE_EXIT"))
         return replace(outcome, exit_code=126) if outcome.exit_code == 0 else outcome
 
-    def behind_entrypoint(self) -> "Bench":
+    def behind_entrypoint(self) -> "Rig":
         """Goes through the image's entrypoint from now on, if it has one that runs what it is given."""
         if not self.image.entrypoint:
             return self

@@ -12,10 +12,10 @@ from docker.types import DeviceRequest
 
 from torchkiln.engine import Engine, engine_errors
 from torchkiln.errors import MachineError
-from torchkiln.gate.containers import Access, NotStarted, archive, run_container, uninterrupted
 from torchkiln.gate.devices import Card, read_cards, smi_queries
+from torchkiln.gate.docker.containers import Access, NotStarted, archive, run_container, uninterrupted
+from torchkiln.gate.docker.leftovers import owning
 from torchkiln.gate.host_faults import nothing_arrived
-from torchkiln.gate.leftovers import owning
 from torchkiln.gate.runner import Job, NoGpu, Subject
 
 Route = Literal["hook", "cdi", "runtime"]  # --gpus, --device nvidia.com/gpu=..., --runtime=nvidia
@@ -44,12 +44,12 @@ TOOLKIT_HINTS = {
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inventory:
     route: Route
     cards: tuple[Card, ...]
 
 
-def survey(engine: Engine, helper_image: str) -> Survey | NoGpu:
+def take_inventory(engine: Engine, helper_image: str) -> Inventory | NoGpu:
     if is_emulating(engine):
         return NoGpu(
             f"The engine runs on {engine.info['Architecture']}, and an emulated amd64 image cannot use a GPU.",
@@ -67,7 +67,7 @@ def survey(engine: Engine, helper_image: str) -> Survey | NoGpu:
     failures = []
     for route in accepted:
         try:
-            return Survey(route, _ask_cards(engine, route, helper))
+            return Inventory(route, _ask_cards(engine, route, helper))
         except MachineError as error:
             failures.append(error)
     raise failures[0]

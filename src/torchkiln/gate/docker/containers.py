@@ -16,7 +16,7 @@ from docker.types import DeviceRequest, LogConfig
 
 from torchkiln.engine import Engine, engine_errors
 from torchkiln.errors import MachineError
-from torchkiln.gate.leftovers import owning
+from torchkiln.gate.docker.leftovers import owning
 from torchkiln.gate.runner import FILES_DIR, Job
 
 HOSTNAME = "torchkiln-gate"

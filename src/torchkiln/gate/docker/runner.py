@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from torchkiln.engine import Engine, engine_errors
 from torchkiln.errors import MachineError
 from torchkiln.gate import devices
-from torchkiln.gate.containers import Access, Ended, NotStarted, run_container
 from torchkiln.gate.devices import Card
-from torchkiln.gate.docker_gpus import Survey, access_to, is_emulating, no_access, survey, toolkit_error
+from torchkiln.gate.docker.containers import Access, Ended, NotStarted, run_container
+from torchkiln.gate.docker.gpus import Inventory, access_to, is_emulating, no_access, take_inventory, toolkit_error
+from torchkiln.gate.docker.leftovers import remove_leftovers
 from torchkiln.gate.host_faults import killed_for_memory
-from torchkiln.gate.leftovers import remove_leftovers
 from torchkiln.gate.runner import IMAGE_CANNOT_START, Gpus, Job, NoGpu, Outcome, Overwhelmed, Subject
 from torchkiln.matrix.row import Claims
-
-__all__ = ["DockerRunner", "remove_leftovers", "subject_of"]
 
 HELPER_IMAGE = "debian:bookworm-slim"
 FRESH_SECONDS = 60
@@ -32,16 +30,8 @@ def subject_of(engine: Engine, reference: str) -> Subject:
     with engine_errors(f"read the image {reference}"):
         found = engine.client.images.get(reference)
         image, history = found.attrs, found.history()
-    config = image.get("Config") or {}
-    return Subject(
-        reference=image["Id"],
-        platform=f"{image['Os']}/{image['Architecture']}",
-        user=config.get("User") or "",
-        entrypoint=tuple(config.get("Entrypoint") or ()),
-        env=dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
-        labels=config.get("Labels") or {},
-        history=tuple(entry.get("CreatedBy") or "" for entry in reversed(history or [])),
-    )
+    steps = (entry.get("CreatedBy") or "" for entry in reversed(history or []))
+    return Subject.of(image["Id"], f"{image['Os']}/{image['Architecture']}", image.get("Config") or {}, steps)
 
 
 class DockerRunner:
@@ -49,19 +39,19 @@ class DockerRunner:
         """`helper_image` is any image with glibc. It is pulled only if the engine accepts a request for a GPU."""
         self._engine = engine
         self._helper_image = helper_image or HELPER_IMAGE
-        self._surveyed: Survey | NoGpu | None = None
-        self._surveyed_at = 0.0
+        self._inventory: Inventory | NoGpu | None = None
+        self._inventory_at = 0.0
 
     def cards(self) -> tuple[Card, ...] | NoGpu:
-        found = self._survey()
+        found = self._take_inventory()
         return found if isinstance(found, NoGpu) else found.cards
 
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
         # Which cards are free changes, during a build for one. That there are none does not.
-        if isinstance(self._surveyed, Survey) and (
-            time.monotonic() - self._surveyed_at > FRESH_SECONDS or any(card.trouble for card in self._surveyed.cards)
+        if isinstance(self._inventory, Inventory) and (
+            time.monotonic() - self._inventory_at > FRESH_SECONDS or any(card.trouble for card in self._inventory.cards)
         ):
-            self._surveyed = None
+            self._inventory = None
         cards = self.cards()
         return cards if isinstance(cards, NoGpu) else devices.pick(cards, claims, wanted)
 
@@ -87,16 +77,16 @@ class DockerRunner:
             )
         return Outcome(result.exit_code, result.output)
 
-    def _survey(self) -> Survey | NoGpu:
-        if self._surveyed is None:
-            self._surveyed = survey(self._engine, self._helper_image)
-            self._surveyed_at = time.monotonic()
-        return self._surveyed
+    def _take_inventory(self) -> Inventory | NoGpu:
+        if self._inventory is None:
+            self._inventory = take_inventory(self._engine, self._helper_image)
+            self._inventory_at = time.monotonic()
+        return self._inventory
 
     def _access(self, gpus: Gpus | None) -> Access:
         if gpus is None:
             return no_access(self._engine)
-        found = self._survey()
+        found = self._take_inventory()
         if isinstance(found, NoGpu):
             raise MachineError(found.reason, found.hint)
         cards = devices.named(found.cards, gpus.ids)

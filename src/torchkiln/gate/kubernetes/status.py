@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kubernetes.utils import parse_quantity
 
 from torchkiln.errors import MachineError
-from torchkiln.gate.kubernetes_job import CONTAINER, Manifest
+from torchkiln.gate.kubernetes.job import CONTAINER, Manifest
 from torchkiln.gate.runner import IMAGE_CANNOT_START, Overwhelmed
 
 # The warnings among an object's events, oldest first. A function, because most polls need none.

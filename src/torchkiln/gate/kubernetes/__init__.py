@@ -1,0 +1,1 @@
+"""The runner for a cluster. It needs the `kubernetes` extra."""
