@@ -15,6 +15,7 @@ from torchkiln.publish.login import Login, docker_login, login_line
 from torchkiln.publish.registry import Manifest, Repository
 from torchkiln.retry import Transient, is_transient, retrying
 
+QUEUED = ("Preparing", "Pulling fs layer", "Waiting")
 REFUSED = re.compile(r"denied|unauthorized|authentication required|no basic auth|401|403 Forbidden", re.IGNORECASE)
 
 
@@ -36,8 +37,9 @@ def push(engine: Engine, image_id: str, repository: Repository, tag: str, step: 
             raise Transient(RegistryError(f"The push to {repository.name} ended without a digest.", "Run again."))
         return digest
 
-    follow = _follower(step, f"push to {repository.name}", repository.connection.host, login)
-    with engine_errors(f"push to {repository.name}"):
+    doing = f"push to {repository.name}"
+    with engine_errors(doing):
+        follow = _follower(step, doing, repository.connection.host, login, api.inspect_image(image_id)["Size"])
         try:
             manifest = repository.manifest(retrying(attempt))
         finally:
@@ -52,10 +54,10 @@ def push(engine: Engine, image_id: str, repository: Repository, tag: str, step: 
     return manifest
 
 
-def pull(engine: Engine, reference: str, step: Step) -> None:
+def pull(engine: Engine, reference: str, step: Step, size: int = 0) -> None:
     host, _ = split_repository(re.sub(r"(:[\w.-]+)?(@.*)?$", "", reference))
     login = docker_login(host)
-    follow = _follower(step, f"pull {reference}", host, login)
+    follow = _follower(step, f"pull {reference}", host, login, size)
 
     def attempt() -> None:
         try:
@@ -71,9 +73,13 @@ def pull(engine: Engine, reference: str, step: Step) -> None:
         retrying(attempt)
 
 
-def _follower(step: Step, doing: str, host: str, login: Login) -> Callable[[dict[str, Any]], None]:
-    """Reads the engine's events: bytes moved, or a failure, which comes as a line in a stream that is itself fine."""
+def _follower(step: Step, doing: str, host: str, login: Login, size: int) -> Callable[[dict[str, Any]], None]:
+    """Reads the engine's events: bytes moved, or a failure, which comes as a line in a stream that is itself fine.
+
+    The engine tells a layer's size only when its turn comes. Until all have had theirs, the image's `size` stands in.
+    """
     layers: dict[str, tuple[int, int]] = {}
+    waiting: set[str] = set()
 
     def follow(event: dict[str, Any]) -> None:
         if said := event.get("error") or (event.get("errorDetail") or {}).get("message"):
@@ -82,9 +88,11 @@ def _follower(step: Step, doing: str, host: str, login: Login) -> Callable[[dict
             failure = _failure(said, doing, host)
             raise Transient(failure) if is_transient(said) else failure
         detail = event.get("progressDetail") or {}
+        (waiting.add if event.get("status") in QUEUED else waiting.discard)(event.get("id", ""))
         if event.get("status") in ("Pushing", "Downloading") and detail.get("total"):
             layers[event["id"]] = min(detail.get("current", 0), detail["total"]), detail["total"]
-            step.advance(*(sum(column) for column in zip(*layers.values(), strict=True)))
+            done, total = map(sum, zip(*layers.values(), strict=True))
+            step.advance(done, max(total, size) if waiting else total)
         elif event.get("status") and not detail:
             step.log(f"{event.get('id', '')} {event['status']}".strip())
 
