@@ -6,14 +6,17 @@ install.py large NAME==VERSION [VARIANT] bytecode apart, in /out/bytecode; VARIA
 
 from __future__ import annotations
 
-import compileall
+import contextlib
+import gc
 import json
+import multiprocessing
 import os
-import re
+import py_compile
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Iterator
 
 OUT = Path("/out")
 FILES = OUT / "files"
@@ -48,35 +51,59 @@ def install(variant: str | None) -> None:
         leftover.unlink()
 
 
-def settle(root: Path) -> None:
-    """Fixes the times and modes of everything under `root`."""
-    for path in [root, *root.rglob("*")]:
-        if not path.is_symlink():
-            path.chmod(0o755 if path.stat().st_mode & 0o111 else 0o644)
-        os.utime(path, (FIXED_TIME, FIXED_TIME), follow_symlinks=False)
+def tree(root: Path) -> Iterator[os.DirEntry[str]]:
+    """As Path.rglob("*"), which takes seconds over torch's headers."""
+    for entry in list(os.scandir(root)):
+        yield entry
+        if entry.is_dir(follow_symlinks=False):
+            yield from tree(Path(entry))
 
 
-def move(path: Path, part: str) -> None:
-    target = OUT / part / path.relative_to(FILES)
+def settle(entry: os.DirEntry[str]) -> None:
+    if not entry.is_symlink():
+        mode = entry.stat().st_mode & 0o7777
+        usual = 0o755 if mode & 0o111 else 0o644
+        if mode != usual:
+            os.chmod(entry, usual)
+    os.utime(entry, (FIXED_TIME, FIXED_TIME), follow_symlinks=False)
+
+
+def compile_source(path: str) -> None:
+    os.utime(path, (FIXED_TIME, FIXED_TIME))  # bytecode records its source's time
+    # Some packages ship files that do not compile, on purpose. pip passes over those too.
+    with contextlib.suppress(py_compile.PyCompileError):
+        py_compile.compile(path, dfile=path[len(str(FILES)) :], doraise=True)
+
+
+def compile_sources() -> None:
+    sources = [entry.path for entry in tree(FILES) if entry.name.endswith(".py") and entry.is_file()]
+    sources = sorted(path for path in sources if path.startswith(f"{FILES}{SITE}/") and "/tests/" not in path)
+    gc.disable()  # the compiler leaves no cycles
+    with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), len(sources) // 100 + 1)) as pool:
+        pool.map(compile_source, sources, chunksize=25)
+
+
+def move(entry: os.DirEntry[str], part: str) -> None:
+    target = OUT / part / Path(entry).relative_to(FILES)
     target.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(target)
+    os.rename(entry, target)
 
 
 def main(kind: str, pin: str = "", variant: str | None = None) -> None:
     for part in ("files", "bytecode", "largest"):
         (OUT / part).mkdir(parents=True)
     install(variant)
-    settle(FILES)  # before compiling, as bytecode records its source's time
-    # Some packages ship files that do not compile, on purpose. pip passes over those too.
-    compileall.compile_dir(f"{FILES}{SITE}", ddir=SITE, rx=re.compile("/tests/"), quiet=2, workers=0)
-    if kind == "large":
-        # Bytecode differs between builds of one Python, and must not take the libraries' layer with it.
-        for cache in list(FILES.rglob("__pycache__")):
-            move(cache, "bytecode")
+    compile_sources()
+    installed = list(tree(FILES))
     if pin.startswith("torch=="):
         # Docker compresses a layer on one core, and torch's is the one that every new release uploads.
-        move(max(sorted(FILES.rglob("*")), key=lambda path: path.lstat().st_size), "largest")
-    settle(OUT)
+        move(max(installed, key=lambda entry: (entry.stat(follow_symlinks=False).st_size, entry.path)), "largest")
+    if kind == "large":
+        # Bytecode differs between builds of one Python, and must not take the libraries' layer with it.
+        for cache in (entry for entry in installed if entry.name == "__pycache__"):
+            move(cache, "bytecode")
+    for entry in tree(OUT):
+        settle(entry)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,8 @@ make_environment() {
   fi
   python=$(find_python) || fail "The base offers $("python$minor" -V), not $TORCHKILN_PYTHON. Write python = \"$minor\", or change \`base\`."
   "$python" -m venv --without-pip "$PREFIX"
+  # Slim images come without the standard library's bytecode, which every stage and container would compile again.
+  "$PREFIX/bin/python" -m compileall -qq -x '/(site-packages|tests?|idlelib|lib2to3|tkinter)/' "$(python_path stdlib)" || true
 }
 
 # nvcc refuses a compiler that is newer than it knows.
@@ -87,9 +89,6 @@ add_packages() {
   fi
   [ $# = 0 ] || apt_install "$@"
   [ -z "${TORCHKILN_MAX_GCC:-}" ] || use_older_compiler
-  # Slim images come without the standard library's bytecode, which every container would compile again.
-  [ ! -x "$PREFIX/bin/python" ] ||
-    "$PREFIX/bin/python" -m compileall -qq -x '/(site-packages|tests?|idlelib|lib2to3|tkinter)/' "$(python_path stdlib)" || true
 }
 
 mkdir -p "$WORK"
