@@ -108,3 +108,9 @@ def test_the_noxfiles_header_lists_the_packages_dependencies():
     lines = (ROOT / "noxfile.py").read_text().split("# ///")[1].splitlines()[1:]
     header = tomli.loads("\n".join(line.removeprefix("#") for line in lines))
     assert header["dependencies"] == tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_help_shows_which_flags_take_a_value(tmp_path):
+    shown = " ".join(Project(tmp_path).run("push-all", "--help").expect(0).out.split())
+    assert "--only ROW A row's id" in shown
+    assert "--force Build even" in shown

@@ -14,11 +14,34 @@ from torchkiln.cli.tasks import collection
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError
 
+VALUES = {
+    "--file": "PATH",
+    "--flavor": "NAME",
+    "--gpu": "CARD",
+    "--image": "IMAGE",
+    "--only": "ROW",
+    "--since": "REVISION",
+    "--target-gpu": "GPU",
+    "--timeout": "SECONDS",
+    "--waive": "CHECK",
+}
+
 
 class _Program(Program):
     def print_help(self) -> None:
         print("Usage: torchkiln TASK [--flags]\n       torchkiln TASK --help\n")
         self.list_tasks()
+
+    def print_task_help(self, name: str) -> None:
+        """invoke's own shows no value for a flag that may repeat."""
+        print(f"Usage: torchkiln {name} [--flags]\n\n{self.collection[name].__doc__}\n")
+        flags = self.parser.contexts[name].flags.items()
+        lines = [
+            (f"{flag} {VALUES.get(flag, 'VERSION')}" if argument.takes_value else flag, argument.help)
+            for flag, argument in flags
+        ]
+        if lines:
+            self.print_columns(lines)
 
     def parse_tasks(self) -> None:
         try:
