@@ -46,9 +46,9 @@ def test_the_devel_row_and_the_application_on_it_are_published(project, reposito
     try:
         row = passed_strictly(application.run("push-all", *flags))
         assert row["digest"] == digest_in(repository, "blend-2.16.0-cuda13.2")
-        application.edit("versions.toml", 'test = "python -m blend cpu"', 'test = "python -m blend nowhere"')
+        application.edit("versions.toml", "blend cpu", "blend nowhere 2>/dev/null")  # no traceback but torchkiln's
         application.edit("versions.toml", "blend-{torch}", "failing-{torch}")
-        application.run("push-all", *flags).expect(1)
+        assert "blend nowhere" in application.run("push-all", *flags).expect(1).row["error"]["message"]
         assert not any(tag.startswith("failing") for tag in tags_in(repository))
     finally:
         application.run("clean", "--file=versions.toml")
