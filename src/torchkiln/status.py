@@ -1,7 +1,6 @@
 """What is published for each row, and whether it is stale. Changes nothing."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,10 +34,12 @@ class Status:
 
 def statuses(rows: Sequence[Row], progress: Progress) -> list[Status]:
     services = Services(writing=False)
-    has_engine = False
-    with suppress(MachineError):
+    try:
         has_engine = bool(services.engine)
-    if not has_engine:
+    except MachineError:
+        if all(row.embedded for row in rows):  # that registry lives on the engine, so there is nothing to show
+            raise
+        has_engine = False
         progress.warn("With no Docker engine, a moved base and max_age are not checked.")
     found = []
     for row in rows:

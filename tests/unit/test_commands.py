@@ -40,6 +40,7 @@ def test_a_missing_engine_gives_the_way_out_and_3(project):
         project.run("doctor"),
     ):
         assert "scripts/run" in ran.expect(3).text
+    assert project.run("status").expect(3).text.count("No Docker engine answers") == 1
     ran = project.nox("-s", "build-cuda11.7")
     assert ran.code != 0
     assert "No Docker engine answers" in ran.err
