@@ -93,7 +93,7 @@ def test_a_driver_that_the_runtime_mounted_is_not_the_images(library, driver_fil
 
 
 @pytest.fixture
-def survey(library, tmp_path):
+def trail(library, tmp_path):
     """Of a torch that has cuDNN 9 as a wheel."""
     library("torch/lib/libtorch_global_deps.so", needed=["libcudnn.so.9", "libc.so.6"], rpath="$ORIGIN/../../cudnn")
     library("torch/lib/libcaffe2_nvrtc.so", needed=["libcuda.so.1"])
@@ -108,46 +108,62 @@ def survey(library, tmp_path):
     def look(*library_path):
         elf.read.cache_clear()
         search = Loader(tuple(f"{tmp_path}/{folder}" for folder in library_path), system=())
-        return {each["name"]: each for each in libraries.Survey(search, [], [wheel]).of(f"{tmp_path}/torch", ())}
+        return {each["name"]: each for each in libraries.Trail(search, [], [wheel]).of(f"{tmp_path}/torch", ())}
 
     return look
 
 
-def test_follows_cudnn_to_its_parts_and_leaves_the_driver_out(survey, tmp_path):
+def test_follows_cudnn_to_its_parts_and_leaves_the_driver_out(trail, tmp_path):
     (tmp_path / "cudnn/libcudnn_cnn.so.9").unlink()
     (tmp_path / "cudnn/libcudnn_newer.so.9").unlink()
-    assert [name for name, each in survey().items() if not each["path"]] == ["libcudnn_cnn.so.9", "libcudnn_newer.so.9"]
+    assert [name for name, each in trail().items() if not each["path"]] == ["libcudnn_cnn.so.9", "libcudnn_newer.so.9"]
 
 
-def test_tells_another_copy_from_an_identical_one(survey, library):
+def test_tells_another_copy_from_an_identical_one(trail, library):
     library("other/libcudnn_ops.so.9", soname="libcudnn_ops.so.9", needed=["libm.so.6"])
     library("other/libcudnn_cnn.so.9", soname="libcudnn_cnn.so.9", runpath="$ORIGIN")
     library("other/libcudnn.so.9")  # torch's RPATH comes first
-    assert [name for name, each in survey("other").items() if each.get("is_another_copy")] == ["libcudnn_ops.so.9"]
+    assert [name for name, each in trail("other").items() if each.get("is_another_copy")] == ["libcudnn_ops.so.9"]
 
 
 @pytest.mark.parametrize("soname", ["libz.so.1", "libcudnn_ops.so.8"])
-def test_a_link_to_another_library_is_damage(survey, library, soname):
+def test_a_link_to_another_library_is_damage(trail, library, soname):
     library("cudnn/libcudnn_ops.so.9", soname=soname)
-    assert survey()["libcudnn_ops.so.9"]["damage"] == f"really {soname}"
+    assert trail()["libcudnn_ops.so.9"]["damage"] == f"really {soname}"
 
 
-def test_any_name_that_cudnn_tries_for_nvrtc_will_do(survey, library):
+def test_any_name_that_cudnn_tries_for_nvrtc_will_do(trail, library):
     names = b"libnvrtc.so.12\0libnvrtc.so\0"
     library("cudnn/libcudnn_engines_runtime_compiled.so.9", sections={".rodata": names})
-    assert survey()["libnvrtc.so"]["path"] is None
+    assert trail()["libnvrtc.so"]["path"] is None
     path = library("nvrtc/libnvrtc.so.12", sections={".rodata": b"libnvrtc-builtins.so.12.1\0"})
-    found = survey("nvrtc")
+    found = trail("nvrtc")
     assert "libnvrtc.so" not in found
     assert (found["libnvrtc.so.12"]["path"], found["libnvrtc-builtins.so.12.1"]["path"]) == (path, None)
 
 
-def test_finds_nvrtcs_builtins_under_another_name(survey, library):
+def test_finds_nvrtcs_builtins_under_another_name(trail, library):
     library("cudnn/libcudnn_engines_runtime_compiled.so.9", sections={".rodata": b"libnvrtc.so\0"})
     library("nvrtc/libnvrtc.so", sections={".rodata": b"libnvrtc-builtins.so.11.1\0"})
-    assert survey("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] is None
+    assert trail("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] is None
     renamed = library("nvrtc/libnvrtc-builtins-07fb3db5.so.11.1")
-    assert survey("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] == renamed
+    assert trail("nvrtc")["libnvrtc-builtins.so.11.1"]["misnamed"] == renamed
+
+
+def test_follows_torchs_own_libraries_into_a_conda_prefix(library, tmp_path):
+    loaded = [library(f"prefix/{name}") for name in ("libtorch.so", "libtorch_python.so")]
+    linalg = library("prefix/libtorch_cuda_linalg.so", needed=["libcusolver.so.11"])
+    (tmp_path / "info").mkdir()
+    (tmp_path / "info/RECORD").write_text("torch/lib/libtorch_python.so,,\ntorch/lib/libcaffe2_nvrtc.so,,\n")
+    torch = packages.Distribution("torch", "2.5.1", f"{tmp_path}/info")
+    found = libraries.Trail(Loader(system=()), loaded, [torch]).of(f"{tmp_path}/torch", ())
+    assert {each["name"]: each["path"] for each in found} == {
+        "libtorch.so": loaded[0],
+        "libtorch_python.so": loaded[1],
+        "libtorch_cuda_linalg.so": linalg,
+        "libcusolver.so.11": None,
+        "libcaffe2_nvrtc.so": None,
+    }
 
 
 def test_names_the_outermost_part_that_keeps_others_out():

@@ -18,6 +18,7 @@ _WANTED = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|cufile|cupti|curand|cusolver|cusparse|nccl|nvrtc|nvJitLink|nvToolsExt|nvshmem"
     r"|torch|c10|caffe2_nvrtc)"
 )
+_CORE = ("libtorch.so", "libtorch_python.so")
 _AT_IMPORT = ("libtorch_global_deps.so", "libtorch_python.so")
 _OPENED_LATE = ("libcaffe2_nvrtc.so", "libtorch_cuda_linalg.so")
 _CUDNN_PARTS = {
@@ -43,10 +44,13 @@ class Trail:
         self._found: dict[str, dict[str, Any]] = {}
 
     def of(self, torch_folder: str, inherited: tuple[str, ...]) -> list[dict[str, Any]]:
+        # conda keeps torch's libraries in its prefix, with links to only some of them in torch's folder.
+        folders = [os.path.join(torch_folder, "lib")]
+        folders += [os.path.dirname(path) for name, path in self._loaded.items() if name in _CORE]
         for name in _AT_IMPORT + _OPENED_LATE:
-            path = os.path.join(torch_folder, "lib", name)
-            if os.path.lexists(path) or name in self._shipped:
-                self._visit(name, path if os.path.isfile(path) else None, "torch", inherited)
+            paths = [os.path.join(folder, name) for folder in folders]
+            if any(map(os.path.lexists, paths)) or name in self._shipped:
+                self._visit(name, next(filter(os.path.isfile, paths), None), "torch", inherited)
         for name, path in self._loaded.items():
             if _WANTED.match(name):
                 self._visit(name, path, "torch", inherited)
