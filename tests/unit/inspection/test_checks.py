@@ -183,6 +183,13 @@ def test_warning(check, image):
     assert findings(image) == [(check, "warning")]
 
 
+@pytest.mark.parametrize(("from_conda", "command"), [(False, "`pip install"), (True, "`conda install")])
+def test_a_lost_library_is_reinstalled_by_what_installed_it(from_conda, command):
+    lost = lib("libc10_cuda.so", path=None, package="torch", package_version="2.0.0", from_conda=from_conda)
+    (finding,) = checks.judge(case(libraries=[lost]))
+    assert command in finding.fix
+
+
 def test_the_usable_gpus_are_those_that_every_package_runs_on():
     assert hardware.usable_archs(case(extensions=[ext("compute_50")])) == ("sm_70", "sm_80", "sm_86")
     assert hardware.usable_archs(case(extensions=[ext("sm_89", "sm_90")])) == ("sm_89",)

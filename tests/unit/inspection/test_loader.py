@@ -155,6 +155,7 @@ def test_follows_torchs_own_libraries_into_a_conda_prefix(library, tmp_path):
     linalg = library("prefix/libtorch_cuda_linalg.so", needed=["libcusolver.so.11"])
     (tmp_path / "info").mkdir()
     (tmp_path / "info/RECORD").write_text("torch/lib/libtorch_python.so,,\ntorch/lib/libcaffe2_nvrtc.so,,\n")
+    (tmp_path / "info/INSTALLER").write_text("conda")
     torch = packages.Distribution("torch", "2.5.1", f"{tmp_path}/info")
     found = libraries.Trail(Loader(system=()), loaded, [torch]).of(f"{tmp_path}/torch", ())
     assert {each["name"]: each["path"] for each in found} == {
@@ -164,6 +165,7 @@ def test_follows_torchs_own_libraries_into_a_conda_prefix(library, tmp_path):
         "libcusolver.so.11": None,
         "libcaffe2_nvrtc.so": None,
     }
+    assert {each["from_conda"] for each in found if "package" in each} == {True}
 
 
 def test_names_the_outermost_part_that_keeps_others_out():

@@ -46,6 +46,7 @@ class Library(_Fact):
     closed: str | None = None  # the file, or a folder above it, that other users cannot open
     package: str | None = None  # the wheel that brought a library of this name
     package_version: str | None = None
+    from_conda: bool = False  # conda installed that package, and pip would bring another build
     package_path: str | None = None  # the wheel's copy, if it is still there
     is_another_copy: bool = False  # `path` differs from the wheel's copy in its bytes
 

@@ -19,6 +19,8 @@ _NUMBERED_LIKE_CUDA = ("cuda-runtime", "cuda-nvrtc", "cuda-cupti", "cublas", "nv
 def _reinstall(library: Library) -> str:
     if library.package is None:
         return "Install the package that provides it, in the version that torch was built for."
+    if library.from_conda:
+        return "Reinstall the conda package that provides it, with `conda install --force-reinstall`."
     return f"Run `pip install --force-reinstall --no-deps {library.package}=={library.package_version}`."
 
 
