@@ -97,7 +97,8 @@ def main(kind: str, pin: str = "", variant: str | None = None) -> None:
     installed = list(tree(FILES))
     if pin.startswith("torch=="):
         # Docker compresses a layer on one core, and torch's is the one that every new release uploads.
-        move(max(installed, key=lambda entry: (entry.stat(follow_symlinks=False).st_size, entry.path)), "largest")
+        files = (entry for entry in installed if entry.is_file() and not entry.name.endswith(".pyc"))
+        move(max(files, key=lambda entry: (entry.stat(follow_symlinks=False).st_size, entry.path)), "largest")
     if kind == "large":
         # Bytecode differs between builds of one Python, and must not take the libraries' layer with it.
         for cache in (entry for entry in installed if entry.name == "__pycache__"):
