@@ -175,6 +175,14 @@ def test_steps_on_top_of_torchkiln(project):
     assert "secret token is missing" in project.run("build", "--force").expect(2).err
 
 
+def test_a_failing_step_is_named_once_with_what_it_printed(project):
+    project.write("Dockerfile", "FROM debian:bookworm-slim\nRUN echo $((6 * 7)) && false\n")
+    project.write("versions.toml", f'dockerfile = "Dockerfile"\n{OLD_ROW}')
+    error = project.run("build", "--json").expect(1).row["error"]
+    assert error["message"].endswith("RUN echo $((6 * 7)) && false")
+    assert error["output"].splitlines()[0] == "42"
+
+
 def test_a_build_that_cannot_fit_is_refused_before_it_starts(project):
     project.write("versions.toml", f"packages = 'torchvision'\n{OLD_ROW}")
     project.run("lock").expect(0)

@@ -100,7 +100,9 @@ def run_build(engine: Engine, blueprint: Blueprint, command: list[str], network:
                 match = re.fullmatch(r"(#\d+) (.*)", line)
                 number, text = (match[1], match[2]) if match else ("", line)
                 names.setdefault(number, text)
-                logs.setdefault(number, deque(maxlen=30)).append(re.sub(r"^\d+\.\d+( |$)", "", text))
+                # buildx names a step again each time that it comes back to it from another.
+                if not (number and text in (names[number], "...")):
+                    logs.setdefault(number, deque(maxlen=30)).append(re.sub(r"^\d+\.\d+( |$)", "", text))
                 stage = names[number].lstrip("[").split(" ")[0]
                 if stage in sizes and text.startswith(("DONE", "CACHED")):
                     finished[stage] = text == "CACHED"
