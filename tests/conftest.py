@@ -52,7 +52,7 @@ def pytest_runtest_setup(item):
 def clean_environment(tmp_path_factory):
     """The user's own repositories, state and CI files stay out of the tests."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("REPOSITORY", "STAGING", "GPU", "TORCH_INDEX", "REGISTRY_PORT", "KUBERNETES_WAIT"):
+        for name in ("REPOSITORY", "STAGING", "RECORDS", "GPU", "TORCH_INDEX", "REGISTRY_PORT", "KUBERNETES_WAIT"):
             patch.delenv(f"TORCHKILN_{name}", raising=False)
         for name in [name for name in os.environ if name.startswith("GITHUB_")]:
             patch.delenv(name)

@@ -168,6 +168,16 @@ class Signing:
 
 
 @dataclass(frozen=True)
+class AsWritten:
+    """Keeps the settings in which torchkiln fills in a default, the date or the commit, as the user chose them."""
+
+    base: str = ""  # the row's `base`, or else the CUDA version that the default base follows
+    env: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    build_args: Mapping[str, str] = field(default_factory=dict)  # with the commit filled in: a step may fetch it
+
+
+@dataclass(frozen=True)
 class Row:
     id: str
     root: Path  # the folder of versions.toml
@@ -205,6 +215,9 @@ class Row:
     sign: Signing | None = None
     source_packages: tuple[SourcePackage, ...] = ()
     toolkit: str | None = None  # the image that lends them its nvcc, if not the usual one
+    records: tuple[str, ...] = ()  # for each of `repositories`, the one for torchkiln's own tags; empty if not set
+    branch_tags: tuple[str, ...] = ()  # those of `tag_names` that name the branch
+    as_written: AsWritten = field(default_factory=AsWritten, repr=False)
     # The rows of other platforms that share its tags, through an index. Their own `siblings` are empty.
     siblings: tuple["Row", ...] = field(default=(), compare=False, repr=False)
 

@@ -14,14 +14,13 @@ from support.registries import proxy
 from torchkiln.build.labels import INPUTS, RECIPE
 from torchkiln.fingerprint import digest
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
+from torchkiln.oci.pulling import remote_of
 from torchkiln.oci.referrers import EMPTY
-from torchkiln.pipeline.companions import keep
-from torchkiln.pipeline.inventory import remote_of
-from torchkiln.pipeline.receipts import Pass, Receipt, store_receipt
-from torchkiln.pipeline.records import add_entry, entry_for
-from torchkiln.pipeline.sboms import attach_sbom
-from torchkiln.pipeline.tags import working_tag
-from torchkiln.upkeep.catalog import side_by_side
+from torchkiln.records.catalog import parallel_map
+from torchkiln.records.entries import entry_for, file_text
+from torchkiln.records.kinds import HISTORY, IMAGE, WORKING, short
+from torchkiln.records.receipts import Pass, Receipt, store_receipt
+from torchkiln.records.sboms import attach_sbom
 
 IMAGES, KEEP, PAGE = 20, 5, 100
 START = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -40,12 +39,14 @@ def publish_many(repository, row):
             Manifest(json.dumps(body).encode(), OCI_MANIFEST),
             Pass(gate="", at=at, on_gpu=True, device=""),
         )
-        repository.put_manifest(working_tag(recipe), manifest)
-        keep([repository], manifest)
-        attach_sbom(repository, manifest, json.dumps({"bomFormat": "CycloneDX", "serialNumber": recipe}).encode())
+        WORKING.write(repository, short(recipe), manifest)
+        IMAGE.write(repository, short(manifest.digest), manifest)
+        attach_sbom(
+            repository, repository, manifest, json.dumps({"bomFormat": "CycloneDX", "serialNumber": recipe}).encode()
+        )
         store_receipt(repository, manifest.config_digest, Receipt(passes=(passed,)))
         entry = entry_for(row.id, remote_of(repository, manifest), passed, row.tag_names, None)
-        add_entry([repository], entries, entry)
+        HISTORY.write_file(repository, entry.key, file_text(entries, entry))
         entries.append(entry)
     repository.put_manifest(row.tag_names[0], manifest)
 
@@ -79,7 +80,7 @@ def requests_for(folder, registry_address, rows, *, deletes):
         table = f'cuda = "11.7"\ntorch = "2.0.0"\ndockerfile = "Dockerfile"\nvars.n = {list(map(str, range(rows)))}'
         project.write("versions.toml", f'repository = "{address}/{path}"\n[[matrix]]\n{table}\n')
         client(real).put_blob(EMPTY)
-        side_by_side(partial(publish_many, client(real)), torchkiln.load(project.root / "versions.toml"))
+        parallel_map(partial(publish_many, client(real)), torchkiln.load(project.root / "versions.toml"))
         tags = len(tags_in(real))
 
         history, for_history = counted("history")

@@ -16,7 +16,7 @@ from support.published import ANY_MANIFEST, SYSTEM, Publisher, broken_tags, clie
 from support.registries import collect_garbage, proxy, refuse, registry
 from torchkiln.oci.manifest import OCI_INDEX, OCI_MANIFEST, Manifest, index_of
 from torchkiln.oci.one_file import upload_file
-from torchkiln.pipeline.own_tags import kind_of
+from torchkiln.records.kinds import parse_tag
 
 ROW = ("--only", "cuda11.7")
 
@@ -40,6 +40,11 @@ def team(original, tmp_path, repository, engine):
     yield original.copy(tmp_path, repository)
     for state in tmp_path.glob("states/*"):
         remove_images(engine, state)
+
+
+def kind_of(tag):
+    record = parse_tag(tag)
+    return record and record.kind.name
 
 
 def delete_tags(repository, *kinds):
@@ -120,8 +125,9 @@ def test_a_rollback_holds_until_the_row_changes(team, original):
     team.project = withdrawn  # a machine that is still at that commit
     assert team.ask("push-all")["hold"] and on_tags(team.repository) == {d}
 
-    assert [team.ask("rollback", *ROW)["digest"] for _ in range(2)] == [b, a]
-    assert "no earlier image" in team.run("rollback", *ROW).expect(2).err
+    assert team.ask("rollback", *ROW)["digest"] == b
+    assert "--to" in team.run("rollback", *ROW).expect(2).err and on_tags(team.repository) == {b}
+    assert team.ask("rollback", *ROW, "--to", a)["withdrawn"] == [b] and on_tags(team.repository) == {a}
     assert set(team.ask("rollback", *ROW, "--release")["released"]) == {b, c, d}
     assert team.ask("push-all")["action"] == "retag" and on_tags(team.repository) == {c}
 
@@ -304,7 +310,7 @@ def test_an_outage_after_any_write_leaves_every_tag_whole(original, tmp_path, re
             writes_left[0] = allowed
             ran = team.run(*task)
             assert not broken_tags(real) and on_tags(real) <= {b, c}
-            if ran.code == 0:
+            if ran.code == 0 or "is done already" in ran.err:  # the outage began after the last write
                 break
             assert "keeps answering 503" in ran.expect(4).err
     assert allowed > 1 and on_tags(real) == {b if task[0] == "rollback" else c}
@@ -392,7 +398,7 @@ def test_each_task_says_what_it_has_always_said(team):
         said,
         (re.escape(team.repository), "REPOSITORY"),
         (r"[0-9a-f]{12,64}", "HEX"),
-        (r"\d{8}T[\d.]{13}|\d{4}-\d\d-\d\d", "TIME"),
+        (r"\d{8}t[\d.]{13}|\d{4}-\d\d-\d\d", "TIME"),
         (r'("(\w*size|download|bytes)": )\d+', r"\g<1>0"),
         (r"[+-]?\d+ kB", "SIZE"),
     )

@@ -14,10 +14,10 @@ from torchkiln.fingerprint import digest
 from torchkiln.gate.inspection import Contents
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.one_file import upload_file
-from torchkiln.pipeline.companions import keep
-from torchkiln.pipeline.own_tags import history_tag
-from torchkiln.pipeline.receipts import Pass, Receipt, store_receipt
-from torchkiln.pipeline.records import Entry, add_entry, row_entries
+from torchkiln.records.catalog import Catalog
+from torchkiln.records.entries import Entry
+from torchkiln.records.kinds import HISTORY, IMAGE, name_hash, short, timed_key
+from torchkiln.records.receipts import Pass, Receipt, store_receipt
 
 ROLLBACK = ("rollback", "--only", "prod")
 
@@ -37,7 +37,7 @@ class Team:
         described = {"mediaType": "application/vnd.oci.image.config.v1+json", **where.put_blob(config)}
         body = {"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": described, "layers": []}
         manifest = Manifest(json.dumps(body).encode(), OCI_MANIFEST)
-        keep([where], manifest)
+        IMAGE.write(where, short(manifest.digest), manifest)
         for tag in tags:
             where.put_manifest(tag, manifest)
         contents = Contents(torch=torch, cuda="12.8", python="3.12.1")
@@ -47,7 +47,7 @@ class Team:
 
     def publish(self, *tags, **image):
         entry, where = self.image(*tags, **image), client(self.name)
-        add_entry([where], row_entries([where], entry.row), entry)
+        Catalog().add_entry(where, entry)
         return entry.digest
 
     def run(self, tags, *arguments, torch="2.8.0"):
@@ -65,14 +65,11 @@ def team(tmp_path, repository):
     return Team(tmp_path, repository)
 
 
-def test_a_rollback_puts_no_other_torch_under_a_tag_that_may_name_it(team):
+@pytest.mark.parametrize(("torch", "by_name"), [("2.8.0", False), ("2.8.0", True), ("2.7.1", True)])
+def test_a_rollback_puts_no_other_torch_under_a_tag_that_names_it(team, torch, by_name):
     old, new = team.publish("2.7.1", "latest", torch="2.7.1"), team.publish("2.8.0", "latest")
-    tags = ["{torch}", "latest"]
-    for flags in ([], ["--to", old]):
-        assert "never had the tag 2.8.0" in team.run(tags, *ROLLBACK, *flags).expect(2).err
-    assert team.run("latest", *ROLLBACK, "--dry-run").expect(0).row["digest"] == old
-    team.run(tags, *ROLLBACK, "--to", old, torch="2.7.1").expect(0)
-    assert [digest_in(team.name, tag) for tag in ("2.8.0", "latest")] == [new, old]
+    team.run(["{torch}", "latest"], *ROLLBACK, *["--to", old] * by_name, torch=torch).expect(0)
+    assert [digest_in(team.name, tag) for tag in ("2.8.0", "2.7.1", "latest")] == [new, old, old]
 
 
 def test_an_image_that_met_no_gpu_comes_back_only_by_name(team):
@@ -104,10 +101,12 @@ def test_gc_leaves_what_history_that_it_cannot_read_may_tell_of(team):
     where, abandoned = client(team.name), team.image().digest
     theirs = team.image().model_copy(update={"row": "other", "event": "of a later release"})
     text = json.dumps({"entries": [{"row": None}, theirs.model_dump(mode="json")]})
-    where.put_manifest(theirs.name, upload_file(where, "history.json", text))
+    where.put_manifest(HISTORY.tag(theirs.key), upload_file(where, "history.json", text))
     assert team.garbage("one") == {abandoned}
 
-    where.put_manifest(damaged := history_tag("third", team.at), upload_file(where, "history.json", "{"))
+    where.put_manifest(
+        damaged := HISTORY.tag(timed_key(name_hash("third"), team.at)), upload_file(where, "history.json", "{")
+    )
     ran = team.run("one", "gc").expect(0)
     assert ran.json["manifests"] == [] and damaged in ran.err
 

@@ -10,7 +10,7 @@ from support.project import digest_in, publish_new_base, small_project, tags_in,
 from support.registries import proxy, refuse
 from torchkiln.oci.connection import Connection
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.receipts import fetch_receipt
+from torchkiln.records.receipts import fetch_receipt
 
 REFUSALS = {
     "ECR": (400, "TAG_INVALID", "The image tag already exists and cannot be overwritten because the tag is immutable."),

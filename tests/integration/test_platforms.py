@@ -86,7 +86,7 @@ def test_two_that_finish_at_once_leave_the_whole_index_and_each_client_gets_its_
     def start(name, other):
         # Each has stored its receipt before either looks for the other's, so both write the tags.
         meet = f"touch {tmp_path}/{name}; timeout 120 sh -c 'until [ -e {tmp_path}/{other} ]; do sleep 0.02; done'"
-        options = {"hooks": {"before:find_siblings": meet}, **machines.env[name]}
+        options = {"hooks": {"before:observe_siblings": meet}, **machines.env[name]}
         return machines.project.start("push-all", "--only", name, "--json", **options)
 
     started = [start("amd64", "arm64"), start("arm64", "amd64")]

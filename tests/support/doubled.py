@@ -20,7 +20,7 @@ from torchkiln.gate import gate
 from torchkiln.gate.inspection import Contents
 from torchkiln.gate.launcher import Launcher
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline import execute, tags
+from torchkiln.pipeline import execute, publish
 from torchkiln.runners.base import Gpus
 from torchkiln.runners.docker.runner import DockerRunner
 from torchkiln.runners.table import RUNNERS, RunnerKind
@@ -84,7 +84,7 @@ if __name__ == "__main__":
     if os.environ.get("DOUBLE_GPU"):
         pretend_card()
     hooks = json.loads(os.environ.get("DOUBLE_HOOKS", "{}"))
-    owners = {"prepare": build, "store_receipt": tags, "put_manifest": Repository, "delete_manifest": Repository}
+    owners = {"prepare": build, "store_receipt": publish, "put_manifest": Repository, "delete_manifest": Repository}
     for name in {key.partition(":")[2] for key in hooks}:
         hook(owners.get(name, execute), name, hooks)
     main()

@@ -14,8 +14,8 @@ from torchkiln.errors import RegistryError
 from torchkiln.files import state_dir
 from torchkiln.oci.connection import Connection
 from torchkiln.oci.manifest import digest_of
+from torchkiln.oci.pulling import remote_of
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.inventory import remote_of
 
 DEEP = "[" * 100_000
 NOTE = {"row": "a", "root": "/caf\udce9", "builder": None, "cache": {}, "names": ["127.0.0.1:5000/a@sha256:00"]}

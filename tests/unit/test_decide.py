@@ -7,10 +7,12 @@ import pytest
 
 from torchkiln.build.labels import Staleness
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
-from torchkiln.pipeline.decide import cpu_tested_image, decide
-from torchkiln.pipeline.inventory import Image, Inventory, Remote
-from torchkiln.pipeline.receipts import Pass, Receipt
+from torchkiln.oci.pulling import Remote
+from torchkiln.pipeline.decide import Held, Observation, cpu_tested_image, decide
+from torchkiln.pipeline.inventory import Image, Inventory
 from torchkiln.pipeline.results import Options
+from torchkiln.records.holds import Hold
+from torchkiln.records.receipts import Pass, Receipt
 
 GATE = "this gate"
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -68,7 +70,7 @@ def inventory(tags, current, **rest):
     ],
 )
 def test_the_first_step(tags, current, options, cpu_suffices, action, reason, chosen):
-    plan = decide(inventory(tags, current), Options(**options), GATE, cpu_suffices=cpu_suffices)
+    plan = decide(Observation(inventory(tags, current), GATE), Options(**options), cpu_suffices=cpu_suffices)
     assert (plan.action, plan.reason) == (action, reason)
     assert plan.image is chosen
     if options.get("goal") != "stage":
@@ -76,13 +78,16 @@ def test_the_first_step(tags, current, options, cpu_suffices, action, reason, ch
 
 
 def test_a_registry_that_was_never_started_holds_no_tag():
-    assert decide(inventory([], [LOCAL], has_registry=False), Options(), GATE, cpu_suffices=False).action == "retag"
+    assert (
+        decide(Observation(inventory([], [LOCAL], has_registry=False), GATE), Options(), cpu_suffices=False).action
+        == "retag"
+    )
 
 
 @pytest.mark.parametrize("force", [False, True])
 def test_an_expired_image_is_built_without_the_cache(force):
     found = inventory([OLD], [], stale=Staleness("it is too old", expired=True))
-    assert decide(found, Options(force=force), GATE, cpu_suffices=False).expired
+    assert decide(Observation(found, GATE), Options(force=force), cpu_suffices=False).expired
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,9 @@ def test_an_expired_image_is_built_without_the_cache(force):
     ],
 )
 def test_a_fixed_tag_is_made_but_never_moved(second, current, action, tags, kept):
-    plan = decide(inventory([ON_GPU, second], current), Options(), GATE, cpu_suffices=False, fixed_tags=["two"])
+    plan = decide(
+        Observation(inventory([ON_GPU, second], current), GATE, fixed_tags=["two"]), Options(), cpu_suffices=False
+    )
     assert (plan.action, plan.tags, plan.kept) == (action, tags, kept)
 
 
@@ -111,4 +118,30 @@ def test_a_fixed_tag_is_made_but_never_moved(second, current, action, tags, kept
     ],
 )
 def test_a_gpu_is_looked_for_only_where_it_bears_on_the_plan(current, force, asked_about):
-    assert cpu_tested_image(inventory([], current), Options(force=force), GATE) is asked_about
+    assert cpu_tested_image(Observation(inventory([], current), GATE), Options(force=force)) is asked_about
+
+
+@pytest.mark.parametrize("options", [{}, {"force": True}, {"goal": "stage"}])
+@pytest.mark.parametrize(("stays_on", "signs"), [(OLD, True), (UNTESTED, False), (ON_GPU, False), (None, False)])
+def test_a_held_row_only_ever_gets_a_signature_on_a_good_image(options, stays_on, signs):
+    hold = Hold(row="row", recipe="", at=NOW, withdrawn=(ON_GPU.digest,))
+    unsigned = {each.digest for each in (OLD, UNTESTED, ON_GPU)}
+    seen = Observation(inventory([stays_on], [ON_GPU]), GATE, Held(hold, stays_on, ()), unsigned=unsigned)
+    plan = decide(seen, Options(**options), cpu_suffices=False)
+    assert (plan.action, plan.hold, plan.signs) == ("nothing", hold, signs)
+
+
+@pytest.mark.parametrize(
+    ("tags", "current", "facts", "outdated"),
+    [
+        ([ON_GPU], [ON_GPU], {}, ""),
+        ([None], [UNTESTED], {}, "an image awaits its gate"),
+        ([OLD], [], {"stale": "the lock changed"}, "the lock changed"),
+        ([OTHER_GATE], [OTHER_GATE], {}, "the gate or the row's claims changed"),
+        ([ON_GPU, None], [ON_GPU], {}, "two does not hold it"),
+        ([ON_GPU], [ON_GPU], {"unsigned": {ON_GPU.digest}}, "it is not signed yet"),
+    ],
+)
+def test_why_the_published_image_is_outdated(tags, current, facts, outdated):
+    seen = Observation(inventory(tags, current), GATE, **facts)
+    assert decide(seen, Options(no_build=True), cpu_suffices=False).outdated == outdated

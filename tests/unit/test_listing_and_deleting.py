@@ -10,11 +10,9 @@ from support.registries import serving
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.referrers import referrers
-from torchkiln.pipeline.own_tags import is_settled, sbom_tag
-from torchkiln.pipeline.records import row_entries
-from torchkiln.pipeline.sboms import attach_sbom
-from torchkiln.upkeep.collecting import _delete
-from torchkiln.upkeep.garbage import Stored
+from torchkiln.records.catalog import Catalog
+from torchkiln.records.kinds import SBOM, short
+from torchkiln.records.sboms import attach_sbom
 
 IMAGE = Manifest(b"{}", OCI_MANIFEST)
 
@@ -71,8 +69,8 @@ def test_with_the_referrers_api_no_fallback_tag_is_written(answering):
         return {"POST": 202, "PUT": 201}.get(method, 404), b"", {"Location": "/v2/app/up", "OCI-Subject": IMAGE.digest}
 
     repository = answering(answer)
-    attach_sbom(repository, IMAGE, b"{}")
-    assert written == [*referrers(repository, IMAGE.digest), sbom_tag(IMAGE.digest)]
+    attach_sbom(repository, repository, IMAGE, b"{}")
+    assert written == [*referrers(repository, IMAGE.digest), SBOM.tag(short(IMAGE.digest))]
 
 
 @pytest.mark.parametrize("knows_last", [True, False])
@@ -85,7 +83,8 @@ def test_a_full_page_with_no_link_is_not_taken_for_the_last(answering, knows_las
 def test_the_rows_of_a_run_share_one_list(answering):
     lists = [page("a")]
     repository = answering(lambda method, _: (201,) if method == "PUT" else lists.pop())
-    assert row_entries([repository], "first") == row_entries([repository], "second") == []
+    catalog = Catalog()
+    assert catalog.entries(repository) == catalog.entries(repository) == []
     repository.put_manifest("b", IMAGE)
     assert repository.known_tags() == {"a", "b"}
 
@@ -108,10 +107,5 @@ def test_deleting_by_name_spares_a_tag_that_has_moved_and_a_manifest_that_is_pro
         return (200, IMAGE.body * (method == "GET"), {"Docker-Content-Digest": digest}) if digest else (404,)
 
     with pytest.raises(RegistryError) if is_protected else nullcontext():
-        _delete(answering(answer), Stored("app", IMAGE.digest, tuple(before)))
+        answering(answer).delete_with_tags(IMAGE.digest, before)
     assert tags == (before if is_protected else {"moved": before["moved"]})
-
-
-def test_a_second_survey_reads_again_each_tag_that_can_move():
-    moving = ["latest", f"torchkiln-{'a' * 32}", f"torchkiln-receipt-{'a' * 32}", f"sha256-{'a' * 64}"]
-    assert list(filter(is_settled, [*moving, sbom_tag(IMAGE.digest)])) == [sbom_tag(IMAGE.digest)]

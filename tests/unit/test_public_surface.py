@@ -13,10 +13,10 @@ from torchkiln.cli.sessions import FLAGS
 from torchkiln.gate.findings import Finding
 from torchkiln.lock.file import read_lock
 from torchkiln.matrix import json_schema, session_of
-from torchkiln.pipeline.receipts import parse_receipt, receipt_tag
 from torchkiln.pipeline.results import Result
 from torchkiln.pipeline.status import Status
-from torchkiln.pipeline.tags import working_tag
+from torchkiln.records.kinds import RECEIPT, WORKING, short
+from torchkiln.records.receipts import parse_receipt
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RUN = "file only force locked prune dry-run verbose json"
@@ -45,7 +45,7 @@ TASKS = {
 }
 KEYS = """matrix cuda torch python flavor packages requirements apt env base dockerfile context build_args secrets
 repository tags vars exclude name target_gpus oldest_driver test gpu_test timeout waive allow_cpu gpu gpu_runner max_age
-torch_index apt_mirror network builder staging runner kubernetes slurm sign
+torch_index apt_mirror network builder staging runner kubernetes slurm sign records
 user workdir entrypoint cmd labels test_files test_packages extras groups leave_out constraints ci_runner
 compiler platform source_packages toolkit"""
 
@@ -88,7 +88,7 @@ def test_keys():
 def test_json_fields():
     row, (entry,) = torchkiln.load(ROOT / "versions.toml")[0], fixture_receipt()[1].passes
     plan = "id cuda torch python flavor base tags session dockerfile packages vars needs_gpu gpu_runner staging"
-    plan += " platform shares_tags_with"
+    plan += " platform shares_tags_with records"
     assert set(row_document(row)) == names(plan)
     assert set(status_document(Status(row, "current"))) == names(
         "id state reason tags digest size tested awaits awaits_gpu error hold"
@@ -101,7 +101,7 @@ def test_json_fields():
         " hold changes"
     )
     assert set(result["tested"]) == names(
-        "gate at on_gpu device needs_gpu accuracy contents warnings waived not_run summary"
+        "gate at on_gpu device needs_gpu accuracy contents warnings waived not_run summary runner"
     )
     assert set(result["tested"]["contents"]) == names("torch cuda python cudnn archs oldest_driver glibc nvcc")
     assert set(result["findings"][0]) == names("check level seen fix waived")
@@ -142,6 +142,6 @@ def test_a_lock_of_format_1_opens_whole():
 
 def test_a_receipt_of_format_1_opens_whole_and_stays_where_it_is():
     document, receipt = fixture_receipt()
-    assert receipt.model_dump(mode="json") == document
-    assert receipt_tag(f"sha256:{'a' * 64}") == f"torchkiln-receipt-{'a' * 32}"
-    assert working_tag("b" * 64) == f"torchkiln-{'b' * 32}"
+    assert receipt.model_dump(mode="json", exclude_unset=True) == document
+    assert RECEIPT.tag(short(f"sha256:{'a' * 64}")) == f"torchkiln-receipt-{'a' * 32}"
+    assert WORKING.tag(short("b" * 64)) == f"torchkiln-{'b' * 32}"

@@ -10,7 +10,7 @@ from torchkiln.files import state_dir
 from torchkiln.gate.gate import Verdict
 from torchkiln.gate.inspection import Contents
 from torchkiln.gate.training import Training
-from torchkiln.pipeline.receipts import Receipt, fetch_receipt, local_receipt, merged, parse_receipt, receipt_tag
+from torchkiln.records.receipts import Receipt, fetch_receipt, local_receipt, merged, parse_receipt
 
 FAILED = Verdict(False, Contents(), (), None, ())
 ON_CPU, ON_GPU = (Verdict(True, Contents(), (), Training(gpu, "device", 0.97, 1), ()) for gpu in (False, True))
@@ -56,7 +56,7 @@ class Holding:
     """A repository whose receipt has this layer."""
 
     def __init__(self, layer):
-        self.digest_of_tag = {receipt_tag("sha256:1"): "sha256:2"}.get
+        self.digest_of_tag = {"torchkiln-receipt-1": "sha256:2"}.get
         self.manifest = lambda digest: SimpleNamespace(blobs=[{}, {"digest": ""}], size=len(layer))
         self.blob = lambda digest: layer
 

@@ -9,8 +9,8 @@ import pytest
 from torchkiln.build.labels import INPUTS, Staleness
 from torchkiln.oci.image import ImageConfig
 from torchkiln.pipeline.inventory import Image, Inventory
-from torchkiln.pipeline.receipts import Pass, Receipt
 from torchkiln.pipeline.siblings import Wanted, choose_sibling
+from torchkiln.records.receipts import Pass, Receipt
 
 START = datetime(2026, 1, 1, tzinfo=timezone.utc)
 

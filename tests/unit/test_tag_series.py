@@ -8,10 +8,11 @@ from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
 from torchkiln.oci.series import read_series
-from torchkiln.pipeline.receipts import Pass, Receipt, fetch_receipt, receipt_tag, store_receipt
+from torchkiln.records.kinds import RECEIPT, short
+from torchkiln.records.receipts import Pass, Receipt, fetch_receipt, store_receipt
 
 IMAGE = f"sha256:{'a' * 64}"
-TAG = receipt_tag(IMAGE)
+TAG = RECEIPT.tag(short(IMAGE))
 NOW = datetime.now(timezone.utc)
 
 

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, timezone
 
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
+from torchkiln.build.choices import choices_of
 from torchkiln.build.context_labels import changed_paths, context_labels
 from torchkiln.build.source.trust import is_pull_request
 from torchkiln.build.spec import TEMPLATE, BuildSpec, with_whole_context
@@ -19,10 +20,13 @@ STAND_IN = "io.torchkiln.stand-in"
 OCI = "org.opencontainers.image."
 
 
-class _Inputs(BaseModel):
+class Inputs(BaseModel):
+    """Says what an image was built from, and when."""
+
     built: AwareDatetime
     parts: dict[str, str]
     bases: dict[str, str]
+    choices: str = ""  # see choices.py; an image of an earlier release has none
     whole_context: str = ""  # its hash, if a base's ONBUILD steps have read more of it than the recipe holds
     local_bases: list[str] = []  # those that no registry gave, whose ids differ from engine to engine
     pull_request: bool = False  # it may hold wheels that a pull request's run compiled
@@ -38,7 +42,7 @@ def labels_for(spec: BuildSpec, bases: Mapping[str, str], local_bases: Sequence[
     row = spec.row
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
     parts = {name: digest[:12] for name, digest in spec.parts.items()}
-    inputs: dict[str, object] = {"built": now, "parts": parts, "bases": dict(bases)}
+    inputs: dict[str, object] = {"built": now, "parts": parts, "bases": dict(bases), "choices": choices_of(spec)}
     if spec.context and spec.context.digest != spec.parts["context"]:
         inputs["whole_context"] = spec.context.digest
     if local_bases:
@@ -62,18 +66,32 @@ def labels_for(spec: BuildSpec, bases: Mapping[str, str], local_bases: Sequence[
     }
 
 
+def inputs_of(labels: Mapping[str, str]) -> Inputs | None:
+    """Return None for an image that torchkiln did not build."""
+    try:
+        return Inputs.model_validate_json(labels.get(INPUTS, ""))
+    except ValidationError:
+        return None
+
+
+def hold_key(labels: Mapping[str, str]) -> str:
+    """Return the hash under which a rollback of this image is stored."""
+    inputs = inputs_of(labels)
+    return (inputs.choices if inputs else "") or labels.get(RECIPE, "")
+
+
 def built_at(labels: Mapping[str, str]) -> datetime:
     """Of an image that `staleness` has accepted."""
-    return _Inputs.model_validate_json(labels[INPUTS]).built
+    return Inputs.model_validate_json(labels[INPUTS]).built
 
 
 def same_inputs(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """Whether two images differ only in when they were built."""
-    try:
-        first, second = (_Inputs.model_validate_json(labels.get(INPUTS, "")) for labels in (one, other))
-    except ValidationError:
+    first, second = inputs_of(one), inputs_of(other)
+    if first is None or second is None:
         return False
-    return first.model_dump(exclude={"built", "local_bases"}) == second.model_dump(exclude={"built", "local_bases"})
+    ignored = {"built", "local_bases", "choices"}
+    return first.model_dump(exclude=ignored) == second.model_dump(exclude=ignored)
 
 
 def same_recipe(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
@@ -82,7 +100,7 @@ def same_recipe(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 
 def why_outdated(older: Mapping[str, str], newer: Mapping[str, str], max_age: int | None) -> str:
     """Why one image was due for a rebuild by the time that the other was built. Empty if it was not."""
-    old, new = (_Inputs.model_validate_json(labels[INPUTS]) for labels in (older, newer))
+    old, new = (Inputs.model_validate_json(labels[INPUTS]) for labels in (older, newer))
     if old.built >= new.built:
         return ""
     for name in old.bases.keys() - {*old.local_bases, *new.local_bases}:
@@ -98,9 +116,8 @@ def is_too_old(labels: Mapping[str, str], max_age: int | None, at: datetime) -> 
 
 def staleness(labels: Mapping[str, str], spec: BuildSpec, bases: Mapping[str, str] | None) -> Staleness | None:
     """Why an image is not up to date. Without `bases`, for a run that may not build, only the recipe counts."""
-    try:
-        inputs = _Inputs.model_validate_json(labels.get(INPUTS, ""))
-    except ValidationError:
+    inputs = inputs_of(labels)
+    if inputs is None:
         return Staleness("the image was not built by torchkiln")
     age = datetime.now(timezone.utc) - inputs.built
     changed = [name for name, digest in spec.parts.items() if inputs.parts.get(name) != digest[:12]]
@@ -113,7 +130,7 @@ def staleness(labels: Mapping[str, str], spec: BuildSpec, bases: Mapping[str, st
     if labels.get(RECIPE) != spec.recipe or changed:
         if TEMPLATE in changed:
             return Staleness("torchkiln's own build steps have changed since it was built", expired)
-        reason = f"the {' and the '.join(changed or ['recipe'])} changed"
+        reason = _what_changed(changed or ["recipe"])
         if "context" in changed and context and (paths := changed_paths(labels, context.digests)):
             reason += f" ({paths})"
         return Staleness(reason, expired)
@@ -124,3 +141,24 @@ def staleness(labels: Mapping[str, str], spec: BuildSpec, bases: Mapping[str, st
     if expired:
         return Staleness(f"the image is {age.days} days old, and max_age is {max_age}", expired)
     return None
+
+
+def why_built(before: Mapping[str, str] | None, labels: Mapping[str, str]) -> str:
+    """Say why another run, such as `stage`, built an image. `before` are the labels of the image that it replaces."""
+    if before is None:
+        return "there is no image yet"
+    old, new = inputs_of(before), inputs_of(labels)
+    if not old or not new:
+        return "the image before it was not built by torchkiln"
+    changed = [name for name in new.parts | old.parts if old.parts.get(name) != new.parts.get(name)]
+    if TEMPLATE in changed:
+        return "torchkiln's own build steps changed"
+    if changed:
+        return _what_changed(changed)
+    if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
+        return f"the base {moved[0]} has a new digest"
+    return "the same recipe was built again, for max_age or --force"
+
+
+def _what_changed(parts: Sequence[str]) -> str:
+    return f"the {' and the '.join(parts)} changed"

@@ -66,6 +66,7 @@ class BuildSpec:
     pins: tuple[Pin, ...]
     parts: Mapping[str, str]  # a hash of each input, to say which one changed
     wheels: tuple[WheelSpec, ...] = ()  # of the source packages
+    own_dockerfile: str = ""  # the text of the user's own
 
     @property
     def recipe(self) -> str:
@@ -89,7 +90,7 @@ def build_spec(row: Row, lock: Lock | None) -> BuildSpec:
             command = ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/login.py", *row.env]
             dockerfile += LOGIN_STEP.format(command=json.dumps(command))
         if own:
-            dockerfile = _joined(dockerfile, own_text, own)
+            dockerfile = joined(dockerfile, own_text, own, HOST_SETTINGS)
         dockerfile += startup.last_steps(row.startup, after_own_steps=own is not None)
         tools |= startup.user_script(row.startup)
     arguments |= own.build_args if own else {}
@@ -101,9 +102,9 @@ def build_spec(row: Row, lock: Lock | None) -> BuildSpec:
     settings = dict(arguments)
     arch_list = settings.pop("TORCHKILN_ARCH_LIST", "")
     parts = {
-        TEMPLATE: digest([_steps(template), scripts]),
+        TEMPLATE: digest([effective_steps(template), scripts]),
         "lock": digest(pin_files),
-        "Dockerfile": digest(_steps(dockerfile)),
+        "Dockerfile": digest(effective_steps(dockerfile)),
         "settings": digest(settings),
         "TORCH_CUDA_ARCH_LIST": digest(arch_list),
         "context": context.digest if context else "",
@@ -117,7 +118,7 @@ def build_spec(row: Row, lock: Lock | None) -> BuildSpec:
         parts["labels"] = digest(dict(row.labels))
     if wheels:
         parts["source packages"] = digest([wheel.key for wheel in wheels])
-    return BuildSpec(row, dockerfile, tools | pin_files, arguments, ignore, context, pins, parts, wheels)
+    return BuildSpec(row, dockerfile, tools | pin_files, arguments, ignore, context, pins, parts, wheels, own_text)
 
 
 def with_whole_context(spec: BuildSpec) -> BuildSpec:
@@ -144,8 +145,8 @@ def _is_large(pin: Pin) -> bool:
     return pin.size >= LARGE_WHEEL or pin.name in LAST or (pin.name.startswith("nvidia-") and not pin.size)
 
 
-def _steps(dockerfile: str) -> list[object]:
-    """What the builder acts on. Comments are left out, so that rewording one rebuilds nothing."""
+def effective_steps(dockerfile: str) -> list[object]:
+    """Return what the builder acts on. Comments are left out, so that rewording one rebuilds nothing."""
     lines = dockerfile.split("\n")
     steps: list[object] = [directives(dockerfile)]
     for step in instructions(dockerfile):
@@ -215,7 +216,7 @@ def _arch_list(row: Row) -> str:
     return ";".join(f"{major}.{minor}" for major, minor in sorted(chosen))
 
 
-def _joined(ours: str, theirs: str, own: OwnDockerfile) -> str:
+def joined(ours: str, theirs: str, own: OwnDockerfile, run_options: str) -> str:
     """Puts the user's stages after ours, and their directives and global arguments before both."""
     if directives(theirs).get("escape") == "`":
         raise ConfigError(f"{own.path}: `FROM torchkiln` does not work with `# escape=`.", "Use backslashes.")
@@ -224,7 +225,7 @@ def _joined(ours: str, theirs: str, own: OwnDockerfile) -> str:
     for step in steps:
         first = step.first_line
         if step.keyword == "RUN":
-            lines[first] = re.sub(r"(?i)^\s*RUN\b", f"RUN {HOST_SETTINGS}", lines[first])
+            lines[first] = re.sub(r"(?i)^\s*RUN\b", f"RUN {run_options}", lines[first])
         if step.keyword in ("RUN", "COPY"):
             for number in range(first, step.last_line + 1):
                 # A stage that is named by its number has moved down.

@@ -26,13 +26,13 @@ def user_script(startup: Startup) -> dict[str, str]:
     return {SCRIPT: Path(__file__).with_name("add_user.sh").read_text("utf-8")}
 
 
-def first_steps(startup: Startup) -> str:
+def first_steps(startup: Startup, user_steps: str = USER_STEPS) -> str:
     """Before those of the user's own Dockerfile, which so has the user and the folder, and still runs as root."""
     steps, user = "", startup.user
     if user and user.uid != 0:
         arguments = [str(user.uid), "" if user.gid is None else str(user.gid), user.name or "", startup.workdir or ""]
         command = json.dumps(["sh", "/run/torchkiln/add_user.sh", *arguments])
-        steps = USER_STEPS.format(script=SCRIPT, command=command)
+        steps = user_steps.format(script=SCRIPT, command=command)
     return steps + _workdir_step(startup)
 
 

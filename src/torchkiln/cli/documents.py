@@ -9,10 +9,10 @@ from torchkiln.row import Row
 
 if TYPE_CHECKING:
     from torchkiln.pipeline.differences import Difference
-    from torchkiln.pipeline.holds import Hold
-    from torchkiln.pipeline.receipts import Pass
     from torchkiln.pipeline.results import Result
     from torchkiln.pipeline.status import Status
+    from torchkiln.records.holds import Hold
+    from torchkiln.records.receipts import Pass
 
 Document = dict[str, Any]
 
@@ -41,6 +41,7 @@ def row_document(row: Row) -> Document:
         "needs_gpu": row.claims.needs_gpu,
         "gpu_runner": list(row.gpu_runner),
         "staging": row.staging,
+        "records": list(row.records),
     }
 
 

@@ -59,7 +59,7 @@ def add_row_secrets(rows: Sequence[Row]) -> None:
         lines = secret_values(row)
         add_secrets([*lines, *(value for line in lines for value in SETTING.findall(line))])
     for row in rows:
-        add_public_names([row.id, *row.tags, *row.repositories, *row.gpu_runner, row.staging or ""])
+        add_public_names([row.id, *row.tags, *row.repositories, *row.records, *row.gpu_runner, row.staging or ""])
 
 
 def _in_variables() -> Iterator[str]:

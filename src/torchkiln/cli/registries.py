@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from torchkiln.oci.references import normalised
+from torchkiln.oci.references import is_on_docker_hub
 from torchkiln.row import Row
 
 DOCKER_HUB = "docker.io"
@@ -38,11 +38,11 @@ class Registry:
 
 def host_of(repository: str) -> str:
     """As the user spelt it, which is how Docker looks its login up."""
-    return DOCKER_HUB if normalised(repository).startswith(f"{DOCKER_HUB}/") else repository.partition("/")[0]
+    return DOCKER_HUB if is_on_docker_hub(repository) else repository.partition("/")[0]
 
 
 def hosts_of(rows: Sequence[Row]) -> list[str]:
-    published = [name for row in rows if not row.embedded for name in row.repositories]
+    published = [name for row in rows if not row.embedded for name in (*row.repositories, *row.records)]
     return list(dict.fromkeys(map(host_of, [*published, *(row.staging for row in rows if row.staging)])))
 
 

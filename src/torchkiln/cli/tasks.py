@@ -258,8 +258,8 @@ def gc(
     """List what nothing needs in the registry, and with --yes delete it."""
     from torchkiln.cli.commands.gc import collect
 
-    run = partial(collect, keep=keep, grace=grace, yes=yes and not c.config.run.dry, only_of_rows=bool(only))
-    _do(lambda terminal: run(terminal, *_matrix(file, only)), json)
+    run = partial(collect, keep=keep, grace=grace, yes=yes and not c.config.run.dry)
+    _do(lambda terminal: run(terminal, _rows(file, None), only or ()), json)
 
 
 def add(

@@ -21,25 +21,20 @@ ALSO_JUDGING = (
     "runners/faults.py",
     "target.py",
 )
-# Code that was only moved or renamed keeps the id that it had, and so retests nothing: {its hash: that id}.
-SAME_VERDICTS: dict[str, str] = {}
 
 
 def gate_id(claims: Claims) -> str:
     claimed = vars(claims) | {"suite": str(claims.suite or "")}
     for unordered in ("waive", "target_gpus", "packages"):
         claimed[unordered] = sorted(set(claimed[unordered]))
-    code = code_id(PACKAGE)
-    return digest(
-        [SAME_VERDICTS.get(code, code), compat.facts_for_the_gate(claims.torch, claims.architecture), claimed]
-    )
+    return digest([code_id(PACKAGE), compat.facts_for_the_gate(claims.torch, claims.architecture), claimed])
 
 
 @cache
 def code_id(package: Path) -> str:
     files = {f"train/{name}": content for name, content in training_files().items()}
     paths = [*(package / "gate").rglob("*"), *(package / name for name in ALSO_JUDGING)]
-    paths.remove(package / "gate/identity.py")  # it holds the hash
+    paths.remove(package / "gate/identity.py")  # it judges no image
     for path in paths:
         if path.suffix in SUFFIXES and not path.name.startswith("."):
             files[path.relative_to(package).as_posix()] = portable_bytes(path)

@@ -87,6 +87,7 @@ def load(path: str | os.PathLike[str]) -> list[Row]:
     _check_ids(placed, mistakes)
     _check_tags(placed, mistakes)
     _check_staging(placed, mistakes)
+    _check_records(placed, mistakes)
     mistakes.raise_any()
     if not placed:
         raise ConfigError(f"{path.name}: exclude drops every row.")
@@ -199,3 +200,14 @@ def _check_staging(placed: Sequence[_PlacedRow], mistakes: Mistakes) -> None:
         if staging and references.normalised(staging) in published:
             hint = f'Untested images go there, so give it a repository of its own, such as "{staging}-staging".'
             mistakes.add(ConfigError(f"{staging} is also a repository that rows are published to.", hint), "staging")
+
+
+def _check_records(placed: Sequence[_PlacedRow], mistakes: Mistakes) -> None:
+    rows = [each.row for each in placed]
+    taken = {references.normalised(row.staging): "the staging repository" for row in rows if row.staging}
+    for name in {name for row in rows for name in row.repositories}:
+        taken[references.normalised(name)] = "a repository that rows are published to"
+    hint = 'Give it a repository of its own, as in records = "{repository}-records".'
+    for name in dict.fromkeys(name for row in rows for name in row.records):
+        if use := taken.get(references.normalised(name)):
+            mistakes.add(ConfigError(f"{name} is also {use}.", hint), "records")

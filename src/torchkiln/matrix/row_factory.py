@@ -21,7 +21,18 @@ from torchkiln.matrix.source.packages import beside_sources, check_target, refus
 from torchkiln.matrix.stamps import tag_safe
 from torchkiln.matrix.tables import Entry
 from torchkiln.oci import references
-from torchkiln.row import HOSTED_RUNNER, Claims, Kubernetes, OwnDockerfile, Row, Slurm, SourcePackage, Startup, Suite
+from torchkiln.row import (
+    HOSTED_RUNNER,
+    AsWritten,
+    Claims,
+    Kubernetes,
+    OwnDockerfile,
+    Row,
+    Slurm,
+    SourcePackage,
+    Startup,
+    Suite,
+)
 from torchkiln.runners.table import RUNNERS
 from torchkiln.target import AMD64, Target
 from torchkiln.wording import listed
@@ -96,7 +107,7 @@ class RowFactory:
         sources = self._source_packages(python) if installs_torch else ()
         merged = self._packages(python, sources) if installs_torch else Merged()
         startup = Startup(table.user, table.workdir, table.entrypoint, table.cmd)
-        return Row(
+        row = Row(
             id=self._id(),
             root=self.project.root,
             cuda=self.cuda,
@@ -139,6 +150,31 @@ class RowFactory:
             source_packages=sources,
             toolkit=self._toolkit() if sources else None,
         )
+        if self.broken:  # the rest fills in the same templates again, and would repeat their mistakes
+            return row
+        return replace(
+            row,
+            records=self._records(row.repositories),
+            branch_tags=tuple(self._render(tag) for tag in table.tags if "branch" in templates.names(tag)),
+            as_written=AsWritten(
+                base=row.base if row.base and table.base else point.cuda,
+                env=self._render_except(table.env if ours else {}, ("date", "sha")),
+                labels=self._render_except(table.labels, ("date", "sha")),
+                build_args=self._render_except(table.build_args if own else {}, ("date",)),
+            ),
+        )
+
+    def _render_except(self, table: Mapping[str, str], stamps: tuple[str, ...]) -> dict[str, str]:
+        def value(name: str) -> str:
+            return f"{{{name}}}" if name in stamps else self._value(name)
+
+        return {name: templates.render(template, value) for name, template in table.items()}
+
+    def _records(self, repositories: tuple[str, ...]) -> tuple[str, ...]:
+        if self.table.records:
+            with self._at("records"):
+                return tuple(references.records_for(self.table.records, name) for name in repositories)
+        return ()
 
     def _check_axes(self, installs_torch: bool) -> None:
         point = self.point

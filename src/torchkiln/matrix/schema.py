@@ -103,6 +103,12 @@ def _for_pydantic(read: Callable[[Any], object]) -> Callable[[Any], object]:
     return validate
 
 
+def _records(value: object) -> str:
+    setting = values.text(value)
+    references.records_for(setting, "registry.example.com/team/pytorch")
+    return setting
+
+
 def _template(check: Callable[[str], object] = str, read: Callable[[object], str] = values.text) -> Callable[..., str]:
     """Text without fields is checked at once. The rest is checked for each row, when it is filled in."""
 
@@ -229,6 +235,7 @@ _Cards = Annotated[
     AfterValidator(_for_pydantic(_all_alone)),
 ]
 _Repository = Annotated[str, _By(lambda value: references.repository(values.text(value)))]
+_Records = Annotated[str, _By(_records)]
 _Runner = Annotated[str, _By(values.runner, {"enum": list(RUNNERS)})]
 _Env = Annotated[_Variables, AfterValidator(_for_pydantic(_not_self_referring))]
 _UNIX_ID = {"type": "integer", "minimum": 0}
@@ -334,6 +341,9 @@ class Table(_Model):
     repository: _Repositories = Field((), description="Where to publish. Default: the embedded registry.")
     tags: _Tags = Field((), description="Templates. Default: {torch}-cuda{cuda}-py{python}-{flavor}.")
     staging: _Repository | None = Field(None, description="A repository for images that await the GPU.")
+    records: _Records | None = Field(
+        None, description='A repository for torchkiln\'s own tags: "{repository}-records".'
+    )
     sign: _Sign = Field(None, description="The key with which cosign signs each image, or true for keyless.")
     max_age: _Days | None = Field(None, description="Days after which a row is rebuilt for system package fixes.")
 

@@ -18,7 +18,7 @@ from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.schema import RUNNER_TABLES, Table
 from torchkiln.wording import did_you_mean, listed, nearest, quoted
 
-VARIABLE_KEYS = ("repository", "staging", "gpu", "network", "builder", "torch_index", "apt_mirror")
+VARIABLE_KEYS = ("repository", "staging", "records", "gpu", "network", "builder", "torch_index", "apt_mirror")
 
 _MERGED_KEYS = ("vars", "env", "build_args", "labels")
 # Words from other tools, which spelling alone would not lead to our key.
@@ -181,7 +181,7 @@ def _variables(mistakes: Mistakes) -> tuple[dict[str, Any], set[str]]:
         if not text:
             continue
         # GitHub's name for a project may have capitals, and a workflow has no way to lower them.
-        text = text.lower() if key in ("repository", "staging") else text
+        text = text.lower() if key in ("repository", "staging", "records") else text
         try:
             table = Table.model_validate({key: re.split(r"[,\s]+", text) if key == "repository" else text})
             overrides[key] = getattr(table, key)

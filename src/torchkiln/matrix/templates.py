@@ -24,7 +24,7 @@ _FORMATS: dict[str, Callable[[str], str]] = {
     "major": lambda value: value.partition(".")[0],
     "full": lambda value: value,
 }
-_SHORT_SHA = 7
+SHORT_SHA = 7
 _TOKEN = re.compile(r"\{\{|\}\}|(?P<dollar>\$?)\{(?P<field>[^{}]*)\}|[{}]")
 _FIELD = re.compile(r"\s*[A-Za-z][\w-]*\s*(:\s*\w+\s*)*", re.ASCII)
 _LITERAL_BRACES = "Write {{ and }} for braces that are text."
@@ -104,7 +104,7 @@ def render(template: str, value_of: Callable[[str], str]) -> str:
 
 def _formatted(field: Field, value: str) -> str:
     if field.name == "sha" and "full" not in field.formats:
-        value = value[:_SHORT_SHA]
+        value = value[:SHORT_SHA]
     for each in field.formats:
         value = _FORMATS[each](value)
     return value

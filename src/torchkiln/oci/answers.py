@@ -35,6 +35,12 @@ class _Index(_Answer):
     manifests: list[_IndexEntry]
 
 
+class Referrer(_Answer):
+    subject: _Blob
+    artifactType: str | None = None
+    annotations: dict[str, str] | None = None
+
+
 class _Tags(_Answer):
     tags: list[str] | None
 
@@ -100,6 +106,10 @@ def platforms_in(body: bytes) -> dict[str, str]:
 def descriptors_in(body: bytes) -> list[dict[str, Any]]:
     """An index's entries, with all their fields."""
     return list(json.loads(body)["manifests"]) if _parse(_Index, body) else []
+
+
+def referrer_in(body: bytes) -> Referrer | None:
+    return _parse(Referrer, body)
 
 
 def tags_in(body: bytes) -> list[str] | None:

@@ -60,16 +60,19 @@ def _address(url: str) -> tuple[str | None, int | None]:
 
 
 class Connection:
-    def __init__(self, name: str, is_insecure: Callable[[str], bool]) -> None:
+    def __init__(self, name: str, is_insecure: Callable[[str], bool], *, anonymous: bool = False) -> None:
         self.name = name
         self.host, self.path = split_repository(name)
         self._is_insecure = is_insecure
         self._session = _Session()
         self._session.trust_env = not is_loopback(self.host)  # as the engine, no proxy for loopback
         self._session.headers["User-Agent"] = "torchkiln"
-        self._authorizer = Authorizer(self._session, self.host, self.path)
+        self._authorizer = Authorizer(self._session, self.host, self.path, anonymous=anonymous)
         self._authorizing = threading.Lock()  # uploads run side by side
         self._was_let_in = False
+
+    def without_login(self) -> "Connection":
+        return Connection(self.name, self._is_insecure, anonymous=True)
 
     def allow_mounts_from(self, source: "Connection") -> None:
         with self._authorizing:

@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from urllib.parse import urlsplit
 
 import requests
@@ -62,7 +63,7 @@ class Authorizer:
     A credential helper's token may last less than a build, so each new header starts from Docker's login of the moment.
     """
 
-    def __init__(self, session: requests.Session, host: str, path: str) -> None:
+    def __init__(self, session: requests.Session, host: str, path: str, *, anonymous: bool = False) -> None:
         self.challenge: requests.Response | None = None  # the registry's last 401
         self.header = ""
         self.login = Login()
@@ -70,7 +71,7 @@ class Authorizer:
         # Asking for push rights even to read: to a mere reader, Docker Hub and GHCR refuse a repository that is new.
         self._scopes = [f"repository:{path}:pull,push"]
         self._session = session
-        self._host = host
+        self._find_login = Login if anonymous else partial(docker_login, host)
 
     def add_scope(self, scope: str) -> None:
         if scope not in self._scopes:
@@ -83,13 +84,13 @@ class Authorizer:
             self.header = ""
 
     def authorize(self, method: str) -> None:
-        self.login = docker_login(self._host)
+        self.login = self._find_login()
         self._set_header(method)
 
     def renew(self, refusal: requests.Response, method: str, *, was_new: bool) -> bool:
         """After a 401 or a 403, which is how ECR says that a login has expired. True if there is a header to try."""
         refused = self.login
-        self.login = docker_login(self._host)
+        self.login = self._find_login()
         if refusal.status_code == 401 and ("WWW-Authenticate" in refusal.headers or self.challenge is None):
             self.challenge = refusal
         token_may_have_expired = refusal.status_code == 401 and not was_new

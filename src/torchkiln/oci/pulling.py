@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,39 @@ from torchkiln.oci.image import ImageConfig
 from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.registry import Repository
 from torchkiln.retry import Transient, retrying
+from torchkiln.target import ARCHITECTURES
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Represents an image or an index in one repository."""
+
+    repository: Repository
+    manifest: Manifest
+    config: ImageConfig = field(repr=False)
+
+    @property
+    def reference(self) -> str:
+        return self.config.reference
+
+
+def remote_of(repository: Repository, manifest: Manifest) -> Remote:
+    return Remote(repository, manifest, config_in_registry(repository, manifest))
+
+
+def find_image(repositories: Iterable[Repository], digest: str) -> Remote | None:
+    for repository in repositories:
+        if manifest := repository.find_manifest(digest):
+            return remote_of(repository, manifest)
+    return None
+
+
+def platform_image(repository: Repository, held: Manifest, platform: str) -> Remote | None:
+    """Return what a tag with this manifest gives to a machine of that platform, or None if it has nothing for it."""
+    if held.platforms:
+        return find_image([repository], held.platforms[platform]) if platform in held.platforms else None
+    image = remote_of(repository, held)
+    return image if image.config.platform == platform or image.config.platform not in ARCHITECTURES else None
 
 
 def config_in_registry(repository: Repository, manifest: Manifest) -> ImageConfig:

@@ -44,6 +44,10 @@ def normalised(name: str) -> str:
     return f"{host}/{path}"
 
 
+def is_on_docker_hub(name: str) -> bool:
+    return normalised(name).startswith("docker.io/")
+
+
 def repository(name: str) -> str:
     if re.fullmatch(r"localhost(:[0-9]+)?|[\w.-]+:[0-9]{4,5}|[\w.-]+\.(io|com|dev)|[0-9.]{7,}", name):
         raise ConfigError(f"{quoted(name)} is a registry, not a repository.", f'Add a name, as in "{name}/pytorch".')
@@ -60,6 +64,15 @@ def repository(name: str) -> str:
     else:
         hint = 'Write it as "ghcr.io/acme/pytorch", in lower-case letters and digits with . _ - or / between them.'
     raise ConfigError(f"{quoted(name)} is not a repository.", hint)
+
+
+def records_for(setting: str, published: str) -> str:
+    """Return the repository that the key `records` names for one published repository."""
+    if re.search("[{}]", setting.replace("{repository}", "")):
+        raise ConfigError(
+            f"{quoted(setting)} has an unknown field.", 'Use only {repository}, as in "{repository}-records".'
+        )
+    return repository(setting.replace("{repository}", published))
 
 
 def tag(name: str) -> str:

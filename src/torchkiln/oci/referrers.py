@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from torchkiln.oci.answers import descriptors_in
+from torchkiln.oci.answers import descriptors_in, referrer_in
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import OCI_INDEX, OCI_MANIFEST, Manifest, digest_of
 from torchkiln.oci.registry import Repository
@@ -33,14 +33,33 @@ def upload_artifact(repository: Repository, subject: Manifest, media_type: str, 
     return Manifest(json.dumps(manifest).encode(), OCI_MANIFEST)
 
 
-def add_to_fallback(repository: Repository, subject: str, artifact: Manifest, media_type: str) -> None:
+def is_detached(repository: Repository, artifact: Manifest) -> bool:
+    """Return whether a manifest has a subject, and the repository does not give it among that one's referrers."""
+    referrer = referrer_in(artifact.body)
+    if referrer is None:
+        return False
+    is_listed = artifact.digest in referrers(repository, referrer.subject.digest)
+    return not (is_listed and repository.digest_of_tag(artifact.digest))
+
+
+def attach(repository: Repository, artifact: Manifest) -> None:
+    """List an artifact among its subject's referrers. The repository has its blobs already."""
+    referrer = referrer_in(artifact.body)
+    assert referrer, "only a manifest with a subject is attached"
+    has_referrers_api = repository.put_manifest(artifact.digest, artifact)
+    if not has_referrers_api:
+        described = referrer.model_dump(include={"artifactType", "annotations"}, exclude_none=True)
+        _add_to_fallback(repository, referrer.subject.digest, artifact, described)
+
+
+def _add_to_fallback(repository: Repository, subject: str, artifact: Manifest, described: dict[str, Any]) -> None:
     """For a registry without the API. Entries that other tools wrote stay as they are."""
     index = repository.tagged(fallback_tag(subject))
     entries = descriptors_in(index.body) if index else []
     if index and not entries and index.media_type != OCI_INDEX:
         raise Refused(f"{repository.name}:{fallback_tag(subject)} holds something other than an index.")
     if artifact.digest not in [entry["digest"] for entry in entries]:
-        entries.append({**_descriptor(artifact), "artifactType": media_type})
+        entries.append({**_descriptor(artifact), **described})
         body = json.dumps({"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": entries})
         repository.put_manifest(fallback_tag(subject), Manifest(body.encode(), OCI_INDEX))
 

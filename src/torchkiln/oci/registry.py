@@ -1,7 +1,7 @@
 """The little of the OCI distribution API that torchkiln needs. Manifests stay bytes, so digests never change."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +39,7 @@ class Repository:
         self._configs: dict[str, dict[str, Any]] = {}
         self._listed: list[str] | None = None
         self._written: set[str] = set()
+        self.last_written: str | None = None  # the last tag that this client has put
 
     def tagged(self, tag: str) -> Manifest | None:
         digest = self.digest_of_tag(tag)
@@ -94,6 +95,10 @@ class Repository:
         self._listed = list(dict.fromkeys(tag for page in pages for tag in page))
         return self._listed
 
+    def exists(self) -> bool:
+        """Return whether the registry knows the repository. Some raise Denied for one that they do not know."""
+        return self.connection.request("GET", "tags/list?n=1", 200, 404).status_code == 200
+
     def known_tags(self) -> set[str]:
         """The last list, and what this client has put since: so the rows of a run share one list."""
         return self._written.union(self.tags() if self._listed is None else self._listed)
@@ -126,6 +131,24 @@ class Repository:
         if response.status_code == 404 and self.digest_of_tag(reference):
             raise Refused(f"Cannot delete from {self.name}: 404 Not Found, though it has {reference}.")
 
+    def delete_with_tags(self, digest: str, tags: Iterable[str]) -> None:
+        """Delete a manifest, even in Artifact Registry, which deletes only one that has no tag left."""
+        with suppress(Refused):
+            self.delete_manifest(digest)
+            return
+        taken = []
+        try:
+            for tag in tags:
+                if self.digest_of_tag(tag) == digest:  # else another run has moved it
+                    self.delete_manifest(tag)
+                    taken.append(tag)
+            self.delete_manifest(digest)
+        except Refused:
+            if taken and (manifest := self.find_manifest(digest)):  # one that stays gets its tags back
+                for tag in taken:
+                    self.put_once(tag, manifest)
+            raise
+
     def blob(self, digest: str) -> bytes | None:
         """A small one. None if it is missing or damaged."""
         content = self.connection.request("GET", f"blobs/{digest}", 200, 404).content
@@ -147,7 +170,18 @@ class Repository:
             raise RegistryError(f"{self.name} stored other bytes than {manifest.digest} under {reference}.")
         if reference != manifest.digest:
             self._written.add(reference)
+            self.last_written = reference
         return "OCI-Subject" in response.headers
+
+    def put_once(self, reference: str, manifest: Manifest) -> None:
+        """Write a tag that never moves. Where tags are immutable, another run may have been first."""
+        if self.digest_of_tag(reference):
+            return
+        try:
+            self.put_manifest(reference, manifest)
+        except Refused:
+            if not self.digest_of_tag(reference):
+                raise
 
     def put_blob(self, data: bytes) -> dict[str, Any]:
         retrying(lambda: self._finish_upload(self.start_upload(), digest_of(data), data))
@@ -168,6 +202,16 @@ class Repository:
         for blob in manifest.blobs:
             retrying(partial(self.copy_blob, source, **blob))
             yield blob["size"]
+
+    def copy_contents(self, source: "Repository", manifest: Manifest) -> None:
+        """Give this repository all that a manifest names, so that the manifest can then be put under a tag."""
+        for digest in manifest.platforms.values():
+            if not self.digest_of_tag(digest):
+                child = source.manifest(digest)
+                self.copy_contents(source, child)
+                self.put_manifest(digest, child)
+        for _ in self.copy_blobs(source, manifest):
+            pass
 
     def copy_blob(self, source: "Repository", digest: str, size: int) -> None:
         """One try."""

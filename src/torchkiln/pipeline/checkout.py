@@ -5,9 +5,8 @@ from pathlib import Path
 
 from torchkiln.git import uncommitted
 from torchkiln.matrix.stamps import sha_of
+from torchkiln.matrix.templates import SHORT_SHA
 from torchkiln.row import Row
-
-SHORT_SHA = 7
 
 
 class Checkout:

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torchkiln import compat
-from torchkiln.build.labels import WHEELS
+from torchkiln.build.labels import WHEELS, inputs_of
 from torchkiln.gate.inspection import Contents
 from torchkiln.lock.file import Move
-from torchkiln.pipeline.inventory import Remote
-from torchkiln.pipeline.origins import origin_of
-from torchkiln.pipeline.receipts import Pass
+from torchkiln.oci.pulling import Remote
+from torchkiln.records.receipts import Pass
 from torchkiln.sbom.packages import Package
 from torchkiln.wording import count, listed, size_text
 
@@ -111,7 +110,7 @@ def _contents(held: Contents) -> dict[str, str | None]:
 
 
 def _bases(image: Remote) -> Mapping[str, str]:
-    origin = origin_of(image.config.labels)
+    origin = inputs_of(image.config.labels)
     return origin.bases if origin else {}
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from torchkiln.build.build import build_image
 from torchkiln.build.command import local_name
-from torchkiln.build.labels import STAND_IN
+from torchkiln.build.labels import STAND_IN, hold_key
 from torchkiln.build.sizes import breakdown
 from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.engine.images import read_config, step_sizes
@@ -17,19 +17,27 @@ from torchkiln.gate.gate import run_gate
 from torchkiln.lock.file import current_lock
 from torchkiln.oci.connection import is_loopback
 from torchkiln.oci.image import ImageConfig
+from torchkiln.oci.pulling import Remote, remote_of
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.companions import check_signing
-from torchkiln.pipeline.decide import Plan
-from torchkiln.pipeline.inventory import Image, Remote, is_same_build, remote_of
-from torchkiln.pipeline.publication import Publication
-from torchkiln.pipeline.receipts import save_local_receipt, store_receipt
+from torchkiln.pipeline.decide import Observation, Plan
+from torchkiln.pipeline.inventory import Image, is_same_build
+from torchkiln.pipeline.observe import holds_on, observe_siblings
+from torchkiln.pipeline.publish import Publication, end_with_users_tag, publish, store_image, store_receipt_and_sbom
+from torchkiln.pipeline.recording import RowImage
 from torchkiln.pipeline.results import Result
 from torchkiln.pipeline.row_context import RowContext
-from torchkiln.pipeline.sboms import save_listing
-from torchkiln.pipeline.siblings import Index, awaiting_text, find_siblings
+from torchkiln.pipeline.siblings import Index, awaiting_text, match_siblings
 from torchkiln.pipeline.source_wheels import share_wheels, source_wheels
 from torchkiln.pipeline.tags import Tag, TagMove
 from torchkiln.pipeline.uploads import Uploads, push
+from torchkiln.progress import Step
+from torchkiln.records.holds import find_holds, release_advice
+from torchkiln.records.kinds import WORKING, short
+from torchkiln.records.receipts import save_local_receipt, store_receipt
+from torchkiln.records.sboms import save_listing
+from torchkiln.records.signatures import check_signing, sign
+from torchkiln.records.staging import mark_staged
+from torchkiln.records.tag_history import RowTags
 from torchkiln.row import Claims, Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
 from torchkiln.runners.table import DEFAULT_RUNNER
@@ -44,15 +52,18 @@ class Execution:
 
     image: Image
 
-    def __init__(self, context: RowContext, spec: BuildSpec, plan: Plan, tags: Sequence[Tag], result: Result) -> None:
+    def __init__(
+        self, context: RowContext, spec: BuildSpec, seen: Observation, plan: Plan, tags: Sequence[Tag], result: Result
+    ) -> None:
         self.context = context
         self.row = context.row
         self.options = context.options
         self.services = context.services
         self.progress = context.progress
-        self.published = context.repositories.published
+        self.records = context.repositories.records
         self.staging = context.repositories.staging
         self.spec = spec
+        self.seen = seen
         self.plan = plan
         self.tags = [tag for tag in tags if str(tag) in plan.tags]
         self.result = result
@@ -95,10 +106,13 @@ class Execution:
         return self.services.runner(DEFAULT_RUNNER, self.row, self.progress)
 
     def _finish(self, later: Sequence[Row]) -> None:
+        if self.plan.hold:
+            self._sign_published()
+            return
         if self.plan.action in ("build", "retest"):
             self._gate()
-        if self.options.goal == "stage" and self.plan.action != "nothing":
-            self._upload()
+        if self.options.goal == "stage":
+            self._stage()
         if self.options.goal == "publish":
             self._publish(later)
         self._name_the_image()
@@ -119,9 +133,8 @@ class Execution:
         if self.staging and not remote:
             self.staging.check_push()
         if self.options.goal == "publish":
-            for repository in self.published:
-                repository.check_push()
-            check_signing(self.row, self.published, remote.manifest if remote else None)
+            self.records.check_push()
+            check_signing(self.row, self.records, remote.manifest.digest if remote else None)
 
     def _build(self) -> None:
         bases = self.services.bases(self.row)
@@ -163,7 +176,7 @@ class Execution:
     def _cancel_passes(self) -> None:
         if self.options.goal != "publish" or not self.image.remote:
             return
-        for repository in self.published:
+        for repository in self.records.sources:
             try:
                 store_receipt(repository, self.image.ids[0], self.image.receipt, only_to_update=True)
             except RegistryError as error:
@@ -195,57 +208,91 @@ class Execution:
         with self.progress.step("push") as step:
             manifest = push(self.uploads, self.image.config, step)
         remote = remote_of(repository, manifest)
+        if self.staging and self.plan.action != "build":  # the labels of a new image tell the time
+            mark_staged(self.staging, remote)
         self.image = replace(self.image, remote=remote)
         return remote
+
+    def _stage(self) -> None:
+        is_published = not self.seen.inventory.behind(self.image) and bool(self.records.published)
+        if not self.image.remote:
+            self._upload()
+        elif self.staging and not is_published:  # it was uploaded before, and awaits its GPU job again
+            mark_staged(self.staging, self.image.remote)
 
     def _publish(self, later: Sequence[Row]) -> None:
         passed = self.result.passed
         assert passed, "only a pass leads here"
-        self._refuse_sandbox_image(self.published)
-        remote = self._upload()
-        publication = Publication(self.spec, self.published, passed, self.progress)
+        self._refuse_sandbox_image(self.records.sources)
+        reason = self.plan.reason if self.plan.action == "build" else ""
+        own = RowImage(self.row, self._upload(), self.image.receipt, passed, reason, self.spec)
         if self.plan.action == "nothing":
-            if self.image.has_news:  # a pass that only this machine knew, or one whose receipt was damaged
-                publication.vouch(remote, self.image.receipt)
-            publication.sign_published(remote, self.tags)
+            if self.image.receipt_needs_upload:  # only this machine knew of the pass, or the receipt was damaged
+                self.records.check_privacy()
+                store_receipt_and_sbom(self.records, own, self.progress)
+                end_with_users_tag(self.records, [tag.name for tag in self.tags])
+            self._sign_published()
             return
         with self.progress.step("publish") as step:
-            self.uploads.send_to_other_registries(remote.manifest, step)
-            publication.place(remote, self.image.receipt, step)
-            move = self._tag_move(remote, later)
-            if move is None:
+            self.uploads.send_to_other_registries(own.image.manifest, step)
+            publication = self._with_siblings(own, later, step) if self.row.siblings else self._alone(own)
+            if publication is None:
                 step.summary = awaiting_text(self.result.awaits)
                 return
-            publication.prepare(move.manifest, self.tags)
-            held = move.run()
+            check_holds = partial(self._require_no_hold, publication.images[1:])
+            self.result.changes = publish(self.records, [publication], "publish", check_holds, step, self.progress)
             step.summary = ", ".join(map(str, self.tags)) or "no tag"
             if not passed.is_complete:
                 step.summary += f" ({NOT_ON_GPU})"
-        if held != move.manifest.digest:
-            self.progress.warn(f"Another run has since moved all of this row's tags, to {held}.")
-            return
-        self.result.changes = publication.record(
-            self.result.index, self.plan.reason if self.plan.action == "build" else ""
-        )
 
-    def _tag_move(self, remote: Remote, later: Sequence[Row]) -> TagMove | None:
-        """To the image, or to the index of it and its siblings. None while one of those is awaited."""
-        result = self.result
-        if not self.row.siblings:
-            is_same = partial(is_same_build, self.image)
-            return TagMove(self.tags, remote.manifest, is_same, result.moved, result.maybe_moved)
+    def _alone(self, own: RowImage) -> Publication:
+        is_same, result = partial(is_same_build, self.image), self.result
+        return Publication(TagMove(self.tags, own.image.manifest, is_same, result.moved, result.maybe_moved), [own])
+
+    def _with_siblings(self, own: RowImage, later: Sequence[Row], step: Step) -> Publication | None:
+        """Store the image where the siblings' runs find it, and then look for theirs. Return None if one is awaited."""
+        result, manifest, key = self.result, own.image.manifest, short(self.spec.recipe)
+        store_image(self.records, own, step, self.progress)
+        for home in self.records.homes:
+            if manifest not in WORKING.read(home, key):
+                WORKING.write(home, key, manifest)
         forced = [row.id for row in later] if self.options.force else []
-        siblings = find_siblings(
-            self.row, self.image, self.published, require_gpu=self.options.require_gpu, to_be_rebuilt=forced
-        )
-        result.awaits = siblings.awaited
-        if siblings.awaited:
+        siblings = observe_siblings(self.row, self.records, require_gpu=self.options.require_gpu)
+        found = match_siblings(siblings, self.image, forced)
+        result.awaits = found.awaited
+        if found.awaited:
             return None
-        for name in siblings.not_on_gpu:
+        for name in found.not_on_gpu:
             self.progress.warn(f"The tags also get the image of {name}, which is {NOT_ON_GPU}.")
-        index = Index({self.row.platform: remote, **siblings.passed})
+        images = [replace(own, spec=None)]  # its SBOM is written, or the warning is given
+        for row in self.row.siblings:
+            image = found.passed[row.id]
+            assert image.remote, "a sibling's image is found in a registry"
+            images.append(RowImage(row, image.remote, image.receipt, image.receipt.last_pass))
+        index = Index({each.row.platform: each.image for each in images})
         result.index = index.manifest.digest
-        return TagMove(self.tags, index.manifest, index.may_replace, result.moved, result.maybe_moved)
+        move = TagMove(self.tags, index.manifest, index.may_replace, result.moved, result.maybe_moved)
+        return Publication(move, images)
+
+    def _require_no_hold(self, siblings: Sequence[RowImage]) -> None:
+        """Stop if a rollback has withdrawn these contents while this run was at work."""
+        holds = holds_on(self.spec, self.records, [self.image])
+        holds = [hold for hold in holds if hold not in self.seen.holds_of_others]
+        for each in siblings:
+            found = find_holds(self.records, [hold_key(each.image.config.labels)])
+            holds += [hold for hold in found if hold.is_about(RowTags(each.row))]
+        if holds:
+            message = f"This run moved no tag, as {holds[0].summary} while it was at work."
+            raise RegistryError(message, release_advice(self.row.id))
+
+    def _sign_published(self) -> None:
+        """Sign an image that was published before `sign` was set, and the index that names it."""
+        digest = self.plan.image.digest if self.plan.image else None
+        if self.plan.signs and digest:
+            self.records.check_privacy()
+            for each in (digest, *self.seen.inventory.indexes_of(digest)):
+                sign(self.row, self.records, each, self.progress)
+            end_with_users_tag(self.records, self.row.tag_names)
 
     def _refuse_sandbox_image(self, repositories: Sequence[Repository]) -> None:
         if STAND_IN not in self.image.config.labels:

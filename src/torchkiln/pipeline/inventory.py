@@ -10,24 +10,12 @@ from torchkiln.build.spec import BuildSpec
 from torchkiln.build.store import Store
 from torchkiln.oci.image import ImageConfig
 from torchkiln.oci.manifest import Manifest
-from torchkiln.oci.pulling import config_in_registry
+from torchkiln.oci.pulling import Remote, platform_image, remote_of
 from torchkiln.oci.registry import Repository
-from torchkiln.oci.series import read_series
-from torchkiln.pipeline.receipts import Receipt, fetch_receipt, local_receipt, merged
-from torchkiln.pipeline.tags import working_tag
 from torchkiln.progress import Progress
-from torchkiln.target import ARCHITECTURES
-
-
-@dataclass(frozen=True)
-class Remote:
-    repository: Repository
-    manifest: Manifest
-    config: ImageConfig = field(repr=False)
-
-    @property
-    def reference(self) -> str:
-        return self.config.reference
+from torchkiln.records.kinds import WORKING, short
+from torchkiln.records.receipts import Receipt, fetch_receipt, local_receipt, merged
+from torchkiln.records.store import Records
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,11 @@ class Image:
     remote: Remote | None = None
     local_id: str | None = None
     receipt: Receipt = field(default_factory=Receipt)
-    has_news: bool = False  # some repository's receipt lacks part of this one
+    receipt_needs_upload: bool = False  # some repository's receipt lacks part of this one
+
+    @property
+    def digest(self) -> str | None:
+        return self.remote.manifest.digest if self.remote else None
 
     @property
     def ids(self) -> list[str]:
@@ -52,6 +44,10 @@ class Inventory:
     stale: Staleness  # why to build, if there is none
     has_registry: bool = True  # not where the embedded one was never started
     for_other_platforms: Collection[str] = ()  # tags that hold more or fewer than the row's and its siblings'
+    indexes: Mapping[str, str] = field(default_factory=dict)  # by the digest of each index under a tag, the row's image
+
+    def indexes_of(self, digest: str) -> list[str]:
+        return [index for index, own in self.indexes.items() if own == digest]
 
     def without(self, tags: Collection[str]) -> "Inventory":
         """Leaves out those of these tags that exist, so that they stay where they are."""
@@ -64,57 +60,52 @@ class Inventory:
         return [tag for tag in self.tags if tag not in holding or tag in self.for_other_platforms]
 
 
-def remote_of(repository: Repository, manifest: Manifest) -> Remote:
-    return Remote(repository, manifest, config_in_registry(repository, manifest))
-
-
 def is_same_build(image: Image, repository: Repository, digest: str) -> bool:
     """Whether the image of that digest was built from the same recipe, on the same bases."""
     return same_inputs(image.config.labels, remote_of(repository, repository.manifest(digest)).config.labels)
 
 
-def own_image(repository: Repository, held: Manifest, platform: str) -> Manifest | None:
-    """What a tag with this manifest gives to a machine of that platform. None if it has nothing for it."""
-    if held.platforms:
-        return repository.find_manifest(held.platforms[platform]) if platform in held.platforms else None
-    found = remote_of(repository, held).config.platform
-    return held if found == platform or found not in ARCHITECTURES else None
+def image_in_registry(remote: Remote, records: Records, store: Store | None, progress: Progress) -> Image:
+    manifest = remote.manifest
+    # Receipts in staging do not count: more people may write there.
+    stored = {source: _receipt_in(source, manifest, progress) for source in records.sources}
+    receipts = [merged(stored[source] for source in records.sources_of(each)) for each in records.published]
+    receipt = merged([*receipts, *map(local_receipt, manifest.image_ids)])
+    local_id = next(filter(None, map(store.find_id, manifest.image_ids)), None) if store else None
+    return Image(remote.config, remote, local_id, receipt, any(each.passes != receipt.passes for each in receipts))
 
 
 def take_inventory(
     spec: BuildSpec,
     bases: Mapping[str, str] | None,
-    published: Sequence[Repository],
+    records: Records,
     staging: Repository | None,
     store: Store | None,
     progress: Progress,
 ) -> Inventory:
-    """Without `bases`, an image is up to date by its recipe alone, and only the newest such image counts."""
+    """Find the row's images. Without `bases`, one is up to date by its recipe alone, and only the newest counts."""
     images: dict[str, Image] = {}
 
-    def look(repository: Repository, manifest: Manifest | None) -> Image | None:
-        if manifest and manifest.digest not in images:
-            remote = remote_of(repository, manifest)
-            # Only the published repositories vouch for an image: more people may write to staging.
-            receipts = [_receipt_in(where, manifest, progress) for where in published]
-            receipt = merged([*receipts, *map(local_receipt, manifest.image_ids)])
-            local_id = next(filter(None, map(store.find_id, manifest.image_ids)), None) if store else None
-            has_news = any(stored.passes != receipt.passes for stored in receipts)
-            images[manifest.digest] = Image(remote.config, remote, local_id, receipt, has_news)
-        return images[manifest.digest] if manifest else None
+    def look(remote: Remote) -> Image:
+        if remote.manifest.digest not in images:
+            images[remote.manifest.digest] = image_in_registry(remote, records, store, progress)
+        return images[remote.manifest.digest]
 
     row = spec.row
     indexed = {row.platform, *(sibling.platform for sibling in row.siblings)} if row.siblings else set()
-    tags, for_other_platforms = {}, set()
-    for where, name in product(published, row.tag_names):
+    tags, for_other_platforms, indexes = {}, set(), {}
+    for where, name in product(records.published, row.tag_names):
         tag, held = f"{where.name}:{name}", where.tagged(name)
-        own = held and own_image(where, held, row.platform)
-        tags[tag] = look(where, own)
+        own = platform_image(where, held, row.platform) if held else None
+        tags[tag] = look(own) if own else None
         if held and (own is None or held.platforms.keys() != indexed):
             for_other_platforms.add(tag)
-    for where in filter(None, [staging, *published]):
-        for manifest in reversed(read_series(where, working_tag(spec.recipe))):
-            look(where, manifest)
+        elif held and own and row.siblings:
+            indexes[held.digest] = own.manifest.digest
+    for where in filter(None, [staging, *records.sources]):
+        for manifest in reversed(WORKING.read(where, short(spec.recipe))):
+            if manifest.digest not in images:
+                look(remote_of(where, manifest))
     if store:
         for config in filter(None, map(store.find_config, [local_name(spec), *store.earlier(spec)])):
             image_id = config.reference
@@ -127,7 +118,7 @@ def take_inventory(
         current = [max(current, key=lambda image: built_at(image.config.labels))]
     current.sort(key=lambda image: bool(image.receipt.failed_at and not image.receipt.passes))
     why_stale = next((stale for _, stale in judged if stale), Staleness("there is no image yet"))
-    return Inventory(tags, current, why_stale, bool(published), for_other_platforms)
+    return Inventory(tags, current, why_stale, bool(records.published), for_other_platforms, indexes)
 
 
 def _receipt_in(repository: Repository, manifest: Manifest, progress: Progress) -> Receipt:

@@ -1,108 +1,143 @@
-"""Puts a move of a row's tags into its history, and says what it changed."""
+"""Writes a move of tags into history, and says what it changed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from torchkiln.build.labels import inputs_of, why_built
+from torchkiln.build.spec import BuildSpec
 from torchkiln.errors import RegistryError
-from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.companions import keep
+from torchkiln.oci.manifest import Manifest
+from torchkiln.oci.pulling import Remote, platform_image
 from torchkiln.pipeline.differences import Described, Difference, compare
-from torchkiln.pipeline.inventory import Remote, remote_of
-from torchkiln.pipeline.origins import origin_of, why_built
-from torchkiln.pipeline.receipts import Pass, fetch_receipt
-from torchkiln.pipeline.records import Entry, add_entry, after, entry_for, row_entries
-from torchkiln.pipeline.row_tags import RowTags
-from torchkiln.pipeline.sboms import fetch_sbom
-from torchkiln.pipeline.tags import Tag
 from torchkiln.progress import Progress
+from torchkiln.records.entries import Entry, after, entry_for
+from torchkiln.records.receipts import Pass, Receipt, stored_receipt
+from torchkiln.records.sboms import fetch_sbom
+from torchkiln.records.store import Records
+from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
 from torchkiln.sbom.packages import packages_in
 
+HeldDigests = Mapping[str, Collection[str]]  # by the name of a tag, what it holds in the published repositories
+
+
+@dataclass(frozen=True)
+class RowImage:
+    """Pairs a row with an image that has passed its gate."""
+
+    row: Row
+    image: Remote
+    receipt: Receipt
+    passed: Pass | None
+    reason: str = ""  # for history; if it is empty, the labels tell why the image was built
+    spec: BuildSpec | None = None  # where this run can write the SBOM
+
 
 class Recording:
-    """Made before the tags move."""
+    """Writes its entries before the tags move. A failure only warns: the next publish records the image it replaces."""
 
-    def __init__(self, row: Row, repositories: Sequence[Repository], progress: Progress) -> None:
-        self.row = row
-        self.row_tags = RowTags(row)
-        self.repositories = repositories
+    def __init__(self, records: Records, progress: Progress) -> None:
+        self.records = records
+        self.progress = progress
+        self._replaced: list[tuple[RowImage, Remote, Entry]] = []
         try:
-            self.entries, self.is_readable = row_entries(repositories, row.id), True
+            self.entries, self.is_readable = records.entries(), True
         except RegistryError as error:  # a login or a registry may push, and not list
             progress.warn(f"The row's history cannot be read. {error.message}")
             self.entries, self.is_readable = [], False
 
-    def keep_replaced(self, tags: Sequence[Tag], new: str) -> None:
-        """An image that is not on record, as from an older torchkiln, would be lost once its tags have moved."""
-        if not self.is_readable:
+    def add(
+        self, event: str, images: Sequence[RowImage], manifest: Manifest, held: HeldDigests, fixed_tags: Sequence[str]
+    ) -> None:
+        index = manifest.digest if manifest.platforms else None
+        try:
+            for each in images if held or fixed_tags else ():
+                if self.is_readable:
+                    self._adopt_replaced(each.row, held, manifest.digest)
+                entry = entry_for(each.row.id, each.image, each.passed, [*held, *fixed_tags], index)
+                replaced = {name: tuple(sorted(digests)) for name, digests in held.items()}
+                self._add(each, entry.model_copy(update={"event": event, "replaced": replaced}))
+        except RegistryError as error:
+            self.progress.warn(f"The row's history may lack this image until the next one. {error.message}")
+
+    def changes(self) -> dict[str, Difference]:
+        """Compare each row's image with the one before it."""
+        changes = {}
+        try:
+            for each, before, entry in self._replaced:
+                old, new = describe(self.records, before, entry.tested), describe(self.records, each.image, each.passed)
+                changes[each.row.id] = compare(old, new)
+        except RegistryError as error:  # the tags have moved, so the row has not failed
+            self.progress.warn(f"The image could not be compared with the one before. {error.message}")
+        return changes
+
+    def _add(self, each: RowImage, entry: Entry) -> None:
+        row_tags, reason = RowTags(each.row), each.reason
+        entries = confirmed([other for other in self.entries if other.is_for(each.row.platform)], entry.replaced)
+        last = next((other for other in reversed(entries) if other.tags and row_tags.owns(other)), None)
+        if entry.event == "publish" and last and last.digest == entry.digest:
+            if _tells_nothing_new(entry, last):
+                return
+            reason = last.reason
+        elif entry.event == "publish":
+            before = self.records.find_image(last.digest) if last else None
+            if before or (self.is_readable and not last):
+                reason = reason or why_built(before.config.labels if before else None, each.image.config.labels)
+            if before and last:
+                self._replaced.append((each, before, last))
+        at = after(self.entries, datetime.now(timezone.utc))
+        self._write(entry.model_copy(update={"at": at, "reason": reason or entry.reason}))
+
+    def _adopt_replaced(self, row: Row, held: HeldDigests, new: str) -> None:
+        """Record an image that an earlier release published, or that was tagged by hand, before it loses its tags."""
+        if not self._unrecorded(row, held, new):
             return
-        for tag in tags:
-            if tag.seen in (None, new, *(entry.tagged_digest for entry in self.entries)):
-                continue
-            image = image_under(tag.repository, str(tag.seen), self.row)
-            if not image or not origin_of(image.config.labels):
-                continue
-            names = dict.fromkeys(each.name for each in tags if each.seen == tag.seen)
-            index = tag.seen if tag.seen != image.manifest.digest else None
-            entry = entry_for(self.row.id, image, last_pass(image), names, index)
-            self.adopt([entry.model_copy(update={"at": after(self.entries, entry.at)})])
+        for source in self.records.sources:  # another run may have recorded it since this one listed the tags
+            source.tags()
+        self.entries = self.records.entries()
+        for digest, names in self._unrecorded(row, held, new).items():
+            tagged = self.records.find_image(digest)
+            image = tagged and platform_image(tagged.repository, tagged.manifest, row.platform)
+            if tagged and image and inputs_of(image.config.labels):
+                passed = stored_receipt(self.records.sources, image.manifest).last_pass
+                entry = entry_for(row.id, image, passed, names, digest if tagged.manifest.platforms else None)
+                of_tags = [other for other in self.entries if not set(names).isdisjoint(other.tags)]
+                keep_images(self.records, entry)
+                self._write(entry.model_copy(update={"at": after(of_tags, entry.at)}))
 
-    def adopt(self, entries: Sequence[Entry]) -> None:
-        """Puts on record those that only tags and receipts tell of."""
-        for entry in entries:
-            if entry.is_recorded:
-                continue
-            for repository in self.repositories:
-                for manifest in filter(None, map(repository.find_manifest, (entry.digest, entry.tagged_digest))):
-                    keep([repository], manifest)
-            self._add(entry, entry.at)
+    def _unrecorded(self, row: Row, held: HeldDigests, new: str) -> dict[str, list[str]]:
+        """Return the names of the tags that hold each digest without an entry that says so."""
+        own = [entry for entry in self.entries if entry.is_for(row.platform)]
+        recorded = {(tag, entry.tagged_digest) for entry in own for tag in entry.tags}
+        names: dict[str, list[str]] = {}
+        for name, digests in held.items():
+            for digest in digests:
+                if digest != new and (name, digest) not in recorded:
+                    names.setdefault(digest, []).append(name)
+        return names
 
-    def add(self, image: Remote, passed: Pass | None, index: str | None, reason: str) -> Difference | None:
-        """`reason` is empty unless this run built the image. Gives what differs from the row's image before it."""
-        last = next((entry for entry in reversed(self.entries) if self.row_tags.overlaps(entry.tags)), None)
-        entry = entry_for(self.row.id, image, passed, self.row.tag_names, index)
-        now = after(self.entries, datetime.now(timezone.utc))
-        if last and last.digest == entry.digest:
-            was_complete, is_complete = (bool(each and each.is_complete) for each in (last.tested, passed))
-            if last.index != index or is_complete != was_complete or not self.row_tags.are_among(last.tags):
-                self._add(entry.model_copy(update={"reason": last.reason}), now)
-            return None
-        before = find_image(self.repositories, last.digest) if last else None
-        if before or (self.is_readable and not last):
-            reason = reason or why_built(before.config.labels if before else None, image.config.labels)
-        self._add(entry.model_copy(update={"reason": reason or entry.reason}), now)
-        if not (last and before):
-            return None
-        return compare(describe(self.repositories, before, last.tested), describe(self.repositories, image, passed))
-
-    def _add(self, entry: Entry, at: datetime) -> None:
-        entry = entry.model_copy(update={"at": at, "is_recorded": True})
-        add_entry(self.repositories, self.entries, entry)
-        self.entries.append(entry)
+    def _write(self, entry: Entry) -> None:
+        self.records.add_entry(entry)
+        self.entries = sorted([*self.entries, entry], key=lambda each: each.at)
 
 
-def image_under(repository: Repository, digest: str, row: Row) -> Remote | None:
-    """The row's own image, from what one of its tags holds."""
-    manifest = repository.find_manifest(digest)
-    if manifest and (child := manifest.platforms.get(row.platform)):
-        manifest = repository.find_manifest(child)
-    image = remote_of(repository, manifest) if manifest and manifest.blobs else None
-    return image if image and image.config.platform == row.platform else None
+def keep_images(records: Records, entry: Entry) -> None:
+    """Tag the image and the index of an entry that was not on record, so that they outlast the user's tags."""
+    for digest in dict.fromkeys([entry.digest, entry.tagged_digest]):
+        if image := records.find_image(digest):
+            records.keep_image(image)
 
 
-def find_image(repositories: Sequence[Repository], digest: str) -> Remote | None:
-    for repository in repositories:
-        if manifest := repository.find_manifest(digest):
-            return remote_of(repository, manifest)
-    return None
-
-
-def last_pass(image: Remote) -> Pass | None:
-    """One on a GPU, if there is one."""
-    receipt = fetch_receipt(image.repository, str(image.manifest.config_digest))
-    return max(receipt.passes if receipt else (), key=lambda each: (each.is_complete, each.at), default=None)
-
-
-def describe(repositories: Sequence[Repository], image: Remote, tested: Pass | None) -> Described:
-    sbom = fetch_sbom(repositories, image.manifest.digest)
+def describe(records: Records, image: Remote, tested: Pass | None) -> Described:
+    sbom = fetch_sbom(records, image.manifest.digest)
     return Described(image, tested, packages_in(sbom) if sbom else None)
+
+
+def _tells_nothing_new(entry: Entry, last: Entry) -> bool:
+    """Return True for a retest that moves no tag, unless it is the image's first pass on a GPU."""
+    moves_no_tag = all(digests == (entry.tagged_digest,) for digests in entry.replaced.values())
+    was_complete, is_complete = (bool(each.tested and each.tested.is_complete) for each in (last, entry))
+    return (
+        moves_no_tag and set(entry.tags) <= set(last.tags) and last.index == entry.index and was_complete == is_complete
+    )

@@ -8,9 +8,9 @@ from torchkiln.errors import ConfigError, KilnError
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.trials import Trial
 from torchkiln.pipeline.differences import Difference
-from torchkiln.pipeline.holds import Hold
-from torchkiln.pipeline.receipts import Pass
 from torchkiln.progress import Progress
+from torchkiln.records.holds import Hold
+from torchkiln.records.receipts import Pass
 from torchkiln.row import Row
 from torchkiln.runners.table import RUNNERS
 

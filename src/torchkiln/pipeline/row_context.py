@@ -14,6 +14,7 @@ from torchkiln.pipeline.inventory import Image
 from torchkiln.pipeline.results import Options
 from torchkiln.pipeline.services import Services
 from torchkiln.progress import Progress
+from torchkiln.records.store import Records
 from torchkiln.row import Claims, Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
 from torchkiln.runners.cards import choose
@@ -22,7 +23,7 @@ from torchkiln.runners.table import DEFAULT_RUNNER, RUNNERS
 
 @dataclass(frozen=True)
 class Repositories:
-    published: list[Repository]
+    records: Records
     staging: Repository | None
 
 
@@ -66,18 +67,18 @@ class RowContext:
 
     @cached_property
     def repositories(self) -> Repositories:
-        """Those that this goal reads or writes."""
+        """Return the repositories that this goal reads or writes."""
         row, goal = self.row, self.options.goal
         uploads = goal in ("stage", "publish")
         staging_name = row.staging if uploads or self.gates_from_registry else None
         if self.uses_engine and staging_name:
             self.services.require_reachable([staging_name])
         if self.uses_engine and uploads:
-            self.services.require_reachable(list(row.repositories))
-        published = []
+            self.services.require_reachable([*row.repositories, *row.records])
+        records = self.services.no_records()
         if goal == "publish" or (goal == "stage" and not row.embedded):
-            published = self.services.published(row)
-        return Repositories(published, self.services.repository(staging_name) if staging_name else None)
+            records = self.services.records(row)
+        return Repositories(records, self.services.repository(staging_name) if staging_name else None)
 
     def base_digests(self) -> dict[str, str] | None:
         """None where nothing is built, so that a base which has moved does not matter."""

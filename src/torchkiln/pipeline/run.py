@@ -1,7 +1,7 @@
 """Takes each row through lock, plan and execution, and keeps one row's failure from the others."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,21 +13,20 @@ from torchkiln.build.command import local_name
 from torchkiln.build.image_locks import turn
 from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.engine.leftovers import remove_leftovers
-from torchkiln.errors import KilnError, as_kiln_error, file_errors
+from torchkiln.errors import ImageError, KilnError, MachineError, as_kiln_error, file_errors
 from torchkiln.lock.file import current_lock, missing_lock
 from torchkiln.lock.resolve import write_lock
 from torchkiln.pipeline.checkout import checkouts_of
-from torchkiln.pipeline.companions import sign_published
-from torchkiln.pipeline.decide import STALE_LOCK
+from torchkiln.pipeline.decide import STALE_LOCK, Observation, Plan, cpu_tested_image, decide
 from torchkiln.pipeline.execute import Execution
-from torchkiln.pipeline.holds import Hold, find_hold, held_state
-from torchkiln.pipeline.planning import plan_row
-from torchkiln.pipeline.recording import find_image, last_pass
+from torchkiln.pipeline.observe import observe
 from torchkiln.pipeline.results import Options, Reporter, Result, check_options
 from torchkiln.pipeline.row_context import RowContext
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.tags import Tag, read_tags
+from torchkiln.records.migration import copy_old_records
 from torchkiln.row import Row
+from torchkiln.runners.base import NoGpu
 
 SIDE_BY_SIDE = 16
 
@@ -99,7 +98,7 @@ class _RowRun:
             return
         try:
             with file_errors():
-                self._tags = read_tags(context.repositories.published, context.row.tag_names)
+                self._tags = read_tags(context.repositories.records.published, context.row.tag_names)
         except KilnError as error:
             self._registry_error = error  # for when the row's turn comes
 
@@ -122,17 +121,16 @@ class _RowRun:
             changes = context.checkout.changes()  # of the files that were just hashed
             if not context.options.dry_run:
                 self._take_over(spec)
-            if hold := find_hold(context.repositories.published, context.row.id, spec.recipe):
-                result.digest, result.reason = held_state(context.row, hold, context.repositories.published)
-                result.action, result.hold = "nothing", hold
-                if context.options.goal == "publish" and not context.options.dry_run:
-                    self._sign_held(hold)
-                return
-            plan = plan_row(context, spec, bases, changes)
-            result.action, result.reason, result.passed = plan.action, plan.reason, plan.passed
-            result.awaits = dict(plan.awaits)
+            if context.options.goal == "publish" and not context.options.dry_run:
+                copy_old_records(context.repositories.records, context.progress)
+            seen, plan = _plan_row(context, spec, bases, changes)
+            result.action, result.reason, result.awaits = plan.action, plan.reason, dict(plan.awaits)
+            if plan.hold:
+                result.hold, result.digest = plan.hold, plan.image.digest if plan.image else plan.hold.to
+            else:
+                result.passed = plan.passed
             if not context.options.dry_run:
-                self._execution = Execution(context, spec, plan, self._tags, result)
+                self._execution = Execution(context, spec, seen, plan, self._tags, result)
                 self._execution.start()
 
     def finish(self, later: Sequence[Row]) -> None:
@@ -140,17 +138,6 @@ class _RowRun:
             ending.callback(self._reporter.end, self.result, self.context.progress)  # even if the run is cut short
             if self._execution and not self.result.error:
                 self._execution.finish(later)
-
-    def _sign_held(self, hold: Hold) -> None:
-        """`sign` may be newer than the rollback. Only an image that has passed is vouched for."""
-        row, digest = self.context.row, self.result.digest
-        if not (row.sign and digest) or digest in hold.withdrawn:
-            return
-        for repository in self.context.repositories.published:
-            image = find_image([repository], digest)
-            if image and image.manifest.blobs and last_pass(image):
-                tags = [tag for tag in self._tags if tag.repository is repository]
-                sign_published(row, [repository], image.manifest, tags, self.context.progress)
 
     def _take_over(self, spec: BuildSpec) -> None:
         """Waits until no other run is at work on this image, and clears what an earlier one left."""
@@ -200,3 +187,42 @@ def _locked_spec(context: RowContext) -> BuildSpec | None:
         context.progress.note(f"Left out: {note}")
     context.checkout.written.append(f"locks/{row.id}.txt")
     return build_spec(row, lock)
+
+
+def _plan_row(
+    context: RowContext, spec: BuildSpec, bases: Mapping[str, str] | None, changes: str
+) -> tuple[Observation, Plan]:
+    """Observe the row and decide. `changes` says how the checkout differs from its commit, if it does."""
+    options, checkout = context.options, context.checkout
+    seen = observe(
+        spec,
+        options,
+        gate=context.gate_id,
+        bases=bases,
+        records=context.repositories.records,
+        staging=context.repositories.staging,
+        store=context.services.store if context.uses_engine else None,
+        fixed_tags=checkout.sha_tags(context.row) if changes else (),
+        progress=context.progress,
+    )
+    plan = decide(seen, options, cpu_suffices=_cpu_suffices(context, seen))
+    if plan.action == "build" and options.no_build:
+        advice = "Run `stage` or `build` from this commit first, or leave out --no-build."
+        raise ImageError(f"No image has been built or staged for this row: {plan.reason}.", advice)
+    if changes and (plan.kept or plan.action != "nothing"):
+        staying = f" Left as it was: {', '.join(plan.kept)}." if plan.kept else ""
+        context.progress.warn(f"The checkout is not commit {checkout.commit[:7]}: {changes}.{staying}")
+    return seen, plan
+
+
+def _cpu_suffices(context: RowContext, seen: Observation) -> bool:
+    """Return whether an image has passed only on a CPU, and this run would train it on a CPU too."""
+    image = cpu_tested_image(seen, context.options)
+    if image is None:
+        return False
+    if not context.options.trains:
+        return True
+    try:
+        return isinstance(context.choose_device(image, context.row.claims), NoGpu)
+    except MachineError:  # it is raised again before any work starts
+        return False

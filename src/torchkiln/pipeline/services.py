@@ -13,6 +13,8 @@ from torchkiln.errors import KilnError, MachineError
 from torchkiln.oci.connection import Connection, is_loopback, split_repository
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
+from torchkiln.records.catalog import Catalog
+from torchkiln.records.store import Records
 from torchkiln.row import Row
 from torchkiln.runners.base import Runner, Setup
 from torchkiln.runners.table import runner_class
@@ -25,6 +27,8 @@ class Services:
         self.writing = writing
         self._bases: dict[str, Base | KilnError] = {}
         self._repositories: dict[str, Repository] = {}
+        self._records: dict[tuple[tuple[str, ...], ...], Records] = {}
+        self.catalog = Catalog()
         self._is_closed = False
         self._runners: list[Runner] = []
         self._shared_by_runners: dict[Hashable, Any] = {}
@@ -52,13 +56,20 @@ class Services:
             raise base
         return base
 
-    def published(self, row: Row) -> list[Repository]:
-        """The row's repositories. None where a run that only reads finds that no embedded registry was ever started."""
+    def records(self, row: Row) -> Records:
+        """Return the row's repositories. There are none if a run that only reads finds no embedded registry."""
         if row.embedded and row.repositories[0] not in self._repositories:
             if not (self.writing or has_embedded_images(self.engine)):
-                return []
+                return self.no_records()
             start_embedded(self.engine)
-        return [self.repository(name) for name in row.repositories]
+        names = row.repositories, row.records
+        if names not in self._records:
+            published, homes = ([self.repository(name) for name in each] for each in names)
+            self._records[names] = Records(published, homes, self.catalog)
+        return self._records[names]
+
+    def no_records(self) -> Records:
+        return Records([], [], self.catalog)
 
     def repository(self, name: str) -> Repository:
         if name not in self._repositories:

@@ -1,7 +1,6 @@
 """Gets each source package's wheel: from this machine, from the registry, or else by compiling it.
 
-Wheels are only in the repositories that the row is published to. Whoever can write there can publish anyway, which is
-not so of `staging`.
+Wheels are kept with the row's other records. Whoever can write there can publish anyway, which is not so of `staging`.
 """
 
 from collections.abc import Iterator
@@ -13,16 +12,18 @@ from filelock import Timeout
 
 from torchkiln.build.assemble import Listener
 from torchkiln.build.build import private_folder
-from torchkiln.build.source.cache import UNUSED_DAYS, find_wheel, keep_wheel, remove_wheels, wheel_lock
-from torchkiln.build.source.compiler import Compiler
+from torchkiln.build.source.cache import UNUSED_DAYS, find_wheel, forget_wheel, keep_wheel, remove_wheels, wheel_lock
+from torchkiln.build.source.compiler import Compiler, compiles_on_stand_in
 from torchkiln.build.source.spec import WheelSpec
 from torchkiln.build.source.trust import is_pull_request
-from torchkiln.build.source.wheel_file import check_requirements
+from torchkiln.build.source.wheel_file import check_requirements, is_from_stand_in
 from torchkiln.build.spec import BuildSpec
 from torchkiln.errors import MachineError, RegistryError
+from torchkiln.oci.connection import is_loopback
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.row_context import RowContext
-from torchkiln.pipeline.wheel_images import DamagedWheel, download_wheel, upload_wheel, wheel_tag
+from torchkiln.records.kinds import WHEEL
+from torchkiln.records.wheels import DamagedWheel, download_wheel, upload_wheel
 from torchkiln.wording import size_text
 
 
@@ -52,6 +53,9 @@ class _Wheels:
     def provide(self, wheel: WheelSpec) -> None:
         with self._turn(wheel):
             path = find_wheel(wheel.key)
+            if path and self._is_unfit(path):
+                forget_wheel(path)
+                path = None
             if path:
                 self.progress.note(f"This machine has the wheel of {wheel.name} already.")
             path = path or self._download(wheel)
@@ -74,10 +78,12 @@ class _Wheels:
     def _download(self, wheel: WheelSpec) -> Path | None:
         for repository in list(self._repositories):
             try:
-                if repository.digest_of_tag(wheel_tag(wheel.key)):
-                    return self._download_from(repository, wheel)
+                if WHEEL.exists(repository, wheel.key) and (path := self._download_from(repository, wheel)):
+                    return path
             except DamagedWheel:
-                self.progress.warn(f"{repository.name}:{wheel_tag(wheel.key)} is not the wheel of {wheel.name}.")
+                self.progress.warn(
+                    f"{repository.name}:{WHEEL.tag(wheel.key)} is damaged, or is not the wheel of {wheel.name}."
+                )
             except RegistryError as error:
                 if self.context.options.goal in ("stage", "publish"):  # it would fail anyway, after the compile
                     raise
@@ -85,11 +91,19 @@ class _Wheels:
                 self._repositories.remove(repository)
         return None
 
-    def _download_from(self, repository: Repository, wheel: WheelSpec) -> Path:
+    def _download_from(self, repository: Repository, wheel: WheelSpec) -> Path | None:
         with self.progress.step("wheel") as step, private_folder() as folder:
-            path = keep_wheel(wheel.key, download_wheel(repository, wheel.key, folder, step))
+            path = download_wheel(repository, wheel.key, folder, step)
             step.summary = f"{wheel.name}, {size_text(path.stat().st_size)} from {repository.name}"
-        return path
+            return None if self._is_unfit(path) else keep_wheel(wheel.key, path)
+
+    def _is_unfit(self, path: Path) -> bool:
+        """Return True for a wheel from a stand-in base where the real base has the same name, and so the same key."""
+        services = self.context.services
+        if not is_from_stand_in(path) or compiles_on_stand_in(services.engine, self.spec.row, services.base):
+            return False
+        self.progress.note(f"{path.name} is not used, as it was compiled on the sandbox's stand-in base.")
+        return True
 
     def _compile(self, wheel: WheelSpec) -> Path:
         compiler = self._compiler
@@ -108,21 +122,25 @@ class _Wheels:
     def _repositories(self) -> list[Repository]:
         """Even a run that publishes nothing reads them: that may save it hours."""
         context = self.context
-        if context.repositories.published or context.row.embedded:
-            return list(context.repositories.published)
+        if context.repositories.records.published or context.row.embedded:
+            return list(context.repositories.records.sources)
         with suppress(MachineError):
-            context.services.require_reachable(list(context.row.repositories))
-            return context.services.published(context.row)
+            context.services.require_reachable([*context.row.repositories, *context.row.records])
+            return list(context.services.records(context.row).sources)
         return []
 
 
 def _share(context: RowContext, wheel: WheelSpec, path: Path, *, replace: bool) -> None:
-    """A failure costs only time, on the next machine."""
-    if is_pull_request() or not context.repositories.published:
+    """Upload the wheel for other machines. A failure costs only their time."""
+    records = context.repositories.records
+    if is_pull_request() or not records.homes:
         return
-    repository = context.repositories.published[0]
+    repository = records.homes[0]
+    if is_from_stand_in(path) and not is_loopback(repository.connection.host):
+        return
     try:
-        if replace or not repository.digest_of_tag(wheel_tag(wheel.key)):
+        if replace or not WHEEL.exists(repository, wheel.key):
+            records.check_privacy()
             with context.progress.step("wheel") as step, private_folder() as folder:
                 upload_wheel(repository, wheel.key, path, folder, step)
                 step.summary = f"{wheel.name}, {size_text(path.stat().st_size)} to {repository.name}"

@@ -7,15 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 
 from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.registry import Repository
-from torchkiln.oci.series import read_series, write_series
-from torchkiln.pipeline.receipts import Receipt, store_receipt
-from torchkiln.progress import Step
 from torchkiln.retry import Transient, retrying
 
 RUN_AGAIN = "Run again from the commit that is meant to be published."
@@ -42,30 +38,6 @@ def read_tags(repositories: Sequence[Repository], names: Sequence[str]) -> list[
     return [Tag(repository, name, repository.digest_of_tag(name)) for repository in repositories for name in names]
 
 
-def copy_image(
-    manifest: Manifest,
-    source: Repository,
-    repositories: Sequence[Repository],
-    step: Step,
-    keep_as: str | None = None,
-) -> None:
-    """Blobs go everywhere first, so that each tag can then move in one request.
-
-    `keep_as` is a working tag, for an image that other runs must find before any of its row's tags holds it.
-    """
-    for repository in repositories:
-        if repository is not source:
-            for done in accumulate(repository.copy_blobs(source, manifest)):
-                step.advance(done, manifest.size)
-        if keep_as and manifest not in read_series(repository, keep_as):
-            write_series(repository, keep_as, partial(repository.put_manifest, manifest=manifest))
-
-
-def copy_receipt(manifest: Manifest, receipt: Receipt, repositories: Sequence[Repository]) -> None:
-    for repository in repositories:
-        store_receipt(repository, str(manifest.config_digest), receipt)
-
-
 @dataclass(frozen=True)
 class TagMove:
     """Takes a row's tags to one manifest. It fills in the two tables as it goes, so they hold however it ends."""
@@ -76,10 +48,18 @@ class TagMove:
     moved: dict[str, str | None] = field(default_factory=dict)  # each tag, with the digest that it had
     maybe_moved: dict[str, str | None] = field(default_factory=dict)
 
+    def check(self) -> dict[str, set[str]]:
+        """Raise if another run has overtaken this one. Return the digests that the tags of each name hold now."""
+        held: dict[str, set[str]] = {tag.name: set() for tag in self.tags}
+        for tag in self.tags:
+            if digest := tag.digest():
+                self._require_unmoved(tag, digest)
+                held[tag.name].add(digest)
+        return held
+
     def run(self) -> str:
-        """The digest that the tags hold in the end: another run may have followed this one."""
-        for tag in self.tags:  # so that a run that has been overtaken moves none
-            self._require_unmoved(tag, tag.digest())
+        """Return the digest that the tags hold in the end: another run may have followed this one."""
+        self.check()
         # New tags come last: where tags are immutable, a row that has to move one then leaves none behind.
         for tag in sorted(self.tags, key=lambda tag: tag.seen is None):
             try:
@@ -138,7 +118,3 @@ class TagMove:
         if self.moved or self.maybe_moved:
             raise RegistryError(f"{message} This run stopped halfway, so the tags may not be on one image.", RUN_AGAIN)
         raise RegistryError(f"{message} This run moved none of the row's tags.", RUN_AGAIN)
-
-
-def working_tag(recipe: str) -> str:
-    return f"torchkiln-{recipe[:32]}"

@@ -27,8 +27,8 @@ from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.registry import Repository
 from torchkiln.oci.series import write_series
 from torchkiln.pipeline.row_context import RowContext
-from torchkiln.pipeline.tags import working_tag
 from torchkiln.progress import Step
+from torchkiln.records.kinds import WORKING, short
 from torchkiln.retry import is_transient
 from torchkiln.wording import size_text
 
@@ -47,13 +47,13 @@ class Uploads(Listener):
 
     @property
     def repository(self) -> Repository:
-        return self.context.repositories.staging or self.context.repositories.published[0]
+        return self.context.repositories.staging or self.context.repositories.records.homes[0]
 
     @property
     def uploader(self) -> Uploader:
         with self._lock:
             if self._uploader is None:
-                others = [*self.context.repositories.published, *self._base_repositories().values()]
+                others = [*self.context.repositories.records.sources, *self._base_repositories().values()]
                 cache = self.context.services.store.layers(self.spec)
                 self._uploader = Uploader(self.repository, cache, others, self._at_once)
             return self._uploader
@@ -67,7 +67,7 @@ class Uploads(Listener):
 
     def base_layers(self) -> Mapping[str, Layer] | None:
         repositories = self.context.repositories
-        if not (repositories.staging or repositories.published):
+        if not (repositories.staging or repositories.records.published):
             return None
         return self._layers_of(self.context.base_digests() or {})
 
@@ -94,10 +94,10 @@ class Uploads(Listener):
         """From this machine's cache, if this run has uploaded from it. Else each blob is copied from the first."""
         if self._uploader is None:
             return
-        published = self.context.repositories.published
-        for repository in published:
+        sources = self.context.repositories.records.sources
+        for repository in sources:
             if repository.connection.host != self.repository.connection.host:
-                others = [self.repository, *published]
+                others = [self.repository, *sources]
                 with closing(Uploader(repository, self._uploader.cache, others, self._at_once)) as uploader:
                     uploader.finish(manifest, step)
 
@@ -125,7 +125,7 @@ class Uploads(Listener):
 
 def push(uploads: Uploads, config: ImageConfig, step: Step) -> Manifest:
     """Either way, the manifest names the config of the image with this id, and so the content of each layer."""
-    repository, tag = uploads.repository, working_tag(uploads.spec.recipe)
+    repository, tag = uploads.repository, WORKING.tag(short(uploads.spec.recipe))
     try:
         manifest = uploads.image_to_send(config).manifest
     except NotExported as reason:
@@ -135,7 +135,7 @@ def push(uploads: Uploads, config: ImageConfig, step: Step) -> Manifest:
         return manifest
     assert config.reference in manifest.image_ids, "the cache gives an image by its id"
     uploads.uploader.finish(manifest, step)
-    write_series(repository, tag, partial(repository.put_manifest, manifest=manifest))
+    WORKING.write(repository, short(uploads.spec.recipe), manifest)
     step.summary = (
         f"{size_text(manifest.size)} in {repository.name}, {size_text(uploads.uploader.bytes_sent)} of it sent"
     )

@@ -1,20 +1,18 @@
-"""Which manifests nothing needs. Pure."""
+"""Works out which manifests nothing needs. It reads no registry."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
-from torchkiln.pipeline.own_tags import WORKING_TAG, kind_of, short
+from torchkiln.records.kinds import KINDS, REFERRERS, STAGED, WORKING, RecordTag, parse_tag, short
 
-# In the order of deletion, so that what a kill leaves is whole, and is found by the next run.
-KINDS = ("index", "image", "referrers", "sbom", "signature", "receipt", "history", "wheel")
-_SUBJECT = re.compile("[0-9a-f]{32}")
+ORDER = ("index", *dict.fromkeys(kind.name for kind in KINDS))
 
 
 @dataclass(frozen=True)
 class Stored:
-    """One manifest in one repository."""
+    """Describes one manifest in one repository."""
 
     repository: str
     digest: str
@@ -24,50 +22,68 @@ class Stored:
     blobs: Mapping[str, int] = field(default_factory=dict, compare=False)  # their sizes
     built: datetime | None = None  # None where it is not known
     wheels: tuple[str, ...] = ()  # the keys of the cached wheels that it holds
+    copy_of: "Stored | None" = None  # the record, for a manifest that a published repository has without a tag
 
-    @property
+    @cached_property
+    def record_tags(self) -> list[RecordTag]:
+        return list(filter(None, map(parse_tag, self.tags)))
+
+    @cached_property
     def kind(self) -> str:
-        """Anything that also has a tag of another kind is foreign."""
-        kinds = set(map(kind_of, self.tags))
-        if kinds == {"image"} and self.children:
-            return "index"
-        return kinds.pop() if len(kinds) == 1 else "foreign"
+        """Return "foreign" for anything that has a user's tag, or tags of several kinds."""
+        if self.copy_of:
+            return self.copy_of.kind
+        kinds = {tag.kind.name for tag in self.record_tags}
+        if kinds == {"image", STAGED.name} or (kinds == {STAGED.name} and self.built):
+            kinds = {"image"}
+        if len(kinds) != 1 or len(self.record_tags) < len(self.tags):
+            return "foreign"
+        return "index" if kinds == {"image"} and self.children else kinds.pop()
 
     @property
     def subjects(self) -> set[str]:
-        """What its tags name: the start of a digest, a recipe or a wheel's key."""
-        return {match[0] for tag in self.tags if (match := _SUBJECT.search(tag))}
+        """Return what its tags name: the start of a digest, a recipe or a wheel's key."""
+        return {tag.subject for tag in self.record_tags}
 
 
 @dataclass(frozen=True)
 class Needs:
-    kept: Collection[str]  # digests that a row's last images or a hold lead to
+    kept: Collection[str]  # the digests that a tag's last images or a hold lead to
     owned: Collection[str]  # every digest in the history of the rows that are cleaned
-    recorded: Mapping[str, str]  # the digest that each of their history tags is about
+    recorded: Mapping[str, str]  # the digest that each of their history tags is about, by the tag in lower case
     recipes: Collection[str]  # the starts of those that this checkout would build
     wheels: Collection[str]  # and the keys of their wheels
-    current: Collection[str]  # images that a run finds under a row's tags, and so needs no staged copy of
+    current: Collection[str]  # the images that a run finds under a row's tags, and so needs no staged copy of
     staging: Collection[str]  # the names of those repositories
-    recent: datetime  # what was built since may belong to a run in flight
+    recent: datetime  # what was built or staged since may belong to a run in flight
     takes_unowned: bool  # every row is cleaned, so what belongs to none may go too
+    pinned: Collection[str] = ()  # the digests that stay in every repository, even in staging
+    last_published: Mapping[str, datetime] = field(default_factory=dict)  # by the start of a digest
 
 
 def garbage(stored: Sequence[Stored], needs: Needs) -> list[Stored]:
-    """In the order of deletion."""
-    repositories = [_Repository(name, stored, needs) for name in dict.fromkeys(each.repository for each in stored)]
-    doomed = {each for repository in repositories for each in repository.images()}
+    """Return what can be deleted, in the order of deletion."""
+    awaited = _awaiting_a_gpu(stored, needs)
+    pinned = [*needs.pinned, *(each.digest for each in stored if short(each.digest) in awaited)]
+    # An image has its tags in one repository and its records in another, so those are judged together.
+    lasting = _Manifests([each for each in stored if each.repository not in needs.staging], needs)
+    stagings = [_Manifests([each for each in stored if each.repository == name], needs) for name in needs.staging]
+
+    doomed = lasting.unneeded_images([*needs.kept, *pinned])
+    for staging in stagings:
+        doomed |= staging.unneeded_staged_images(pinned)
     survivors = [each for each in stored if each not in doomed and each.kind != "wheel"]
     configs = {short(each.config) for each in survivors if each.config}
     wheels = {key for each in survivors for key in each.wheels}.union(needs.wheels)
-    for repository in repositories:
-        doomed |= {*repository.companions(doomed, configs), *repository.wheels(wheels)}
-    for repository in repositories:
-        doomed -= repository.reached_from(each.digest for each in repository.tagged if each not in doomed)
-    return sorted(doomed, key=lambda each: (KINDS.index(each.kind), each.repository, each.tags))
+    doomed |= {*lasting.companions(doomed, configs), *lasting.wheels(wheels)}
+    doomed |= {each for each in stored if each.kind == STAGED.name and _is_expired(each, awaited, needs)}
+    for scope in (lasting, *stagings):
+        doomed -= scope.reached_from(each.digest for each in scope.tagged if each not in doomed)
+    return sorted(doomed, key=lambda each: (ORDER.index(each.kind), each.repository, each.tags))
 
 
 def freed_bytes(stored: Sequence[Stored], doomed: Collection[Stored]) -> int:
-    """At most. A registry stores a blob once for all its repositories."""
+    """Return the most that deleting frees. A registry stores a blob once for all its repositories."""
 
     def blobs(manifests: Iterable[Stored]) -> dict[tuple[str, str], int]:
         return {(each.repository.split("/")[0], blob): size for each in manifests for blob, size in each.blobs.items()}
@@ -76,51 +92,79 @@ def freed_bytes(stored: Sequence[Stored], doomed: Collection[Stored]) -> int:
     return sum(size for blob, size in blobs(doomed).items() if blob not in staying)
 
 
-class _Repository:
-    def __init__(self, name: str, stored: Sequence[Stored], needs: Needs) -> None:
+def _awaiting_a_gpu(stored: Sequence[Stored], needs: Needs) -> set[str]:
+    """Return the start of each digest that was staged within the grace period, and not published since."""
+    marks = (tag for each in stored for tag in each.record_tags if tag.kind is STAGED)
+    return {
+        tag.subject
+        for tag in marks
+        if tag.time and tag.time > max(needs.recent, needs.last_published.get(tag.subject, needs.recent))
+    }
+
+
+def _is_expired(mark: Stored, awaited: Collection[str], needs: Needs) -> bool:
+    is_ours = needs.takes_unowned or mark.subjects <= needs.last_published.keys()
+    return is_ours and mark.subjects.isdisjoint(awaited)
+
+
+class _Manifests:
+    def __init__(self, stored: Sequence[Stored], needs: Needs) -> None:
         self.needs = needs
-        self.is_staging = name in needs.staging
-        self.by_digest = {each.digest: each for each in stored if each.repository == name}
-        self.tagged = [each for each in self.by_digest.values() if each.tags]
+        self.stored = stored
+        self.tagged = [each for each in stored if each.tags]
+        self.by_digest: dict[str, list[Stored]] = {}
+        for each in stored:
+            self.by_digest.setdefault(each.digest, []).append(each)
 
     def reached_from(self, digests: Iterable[str]) -> set[Stored]:
         reached, waiting = set(), list(digests)
         while waiting:
-            each = self.by_digest.get(waiting.pop())
-            if each and each not in reached:
-                reached.add(each)
-                waiting += each.children
+            for each in self.by_digest.get(waiting.pop(), ()):
+                if each not in reached:
+                    reached.add(each)
+                    waiting += each.children
         return reached
 
-    def images(self) -> set[Stored]:
-        """And the indexes of torchkiln's own that name one of them."""
-        roots = [each.digest for each in self.tagged if each.kind == "foreign"]
-        kept = () if self.is_staging else self.needs.kept  # a copy of a published image is not needed there
-        needed = self.reached_from([*roots, *kept, *self._wanted_by_the_checkout()])
-        unneeded = [each for each in self.tagged if each not in needed]
+    def unneeded_images(self, kept: Iterable[str]) -> set[Stored]:
+        """Return the images that nothing needs, and torchkiln's own indexes that name one of them."""
+        unneeded = self._unreached([*kept, *self._wanted_by_the_checkout(published=())])
         images = {each for each in unneeded if each.kind == "image" and self._is_done_with(each)}
-        staying = {digest for digest, each in self.by_digest.items() if each not in images}
+        staying = self.by_digest.keys() - {each.digest for each in images}
         return images | {each for each in unneeded if each.kind == "index" and not staying.issuperset(each.children)}
 
+    def unneeded_staged_images(self, pinned: Iterable[str]) -> set[Stored]:
+        """Return only what was staged, because the repository may be one that another project publishes to."""
+
+        def is_only_staged(each: Stored) -> bool:
+            return each.kind in ("image", STAGED.name) and {tag.kind for tag in each.record_tags} <= {WORKING, STAGED}
+
+        def is_ours(each: Stored) -> bool:
+            return each.digest in self.needs.owned or any(tag.kind is STAGED for tag in each.record_tags)
+
+        is_shared = not all(map(is_only_staged, self.tagged))
+        unneeded = self._unreached([*pinned, *self._wanted_by_the_checkout(published=self.needs.current)])
+        images = [each for each in unneeded if each.kind == "image" and is_only_staged(each)]
+        return {each for each in images if self._is_done_with(each) and (is_ours(each) or not is_shared)}
+
     def companions(self, doomed: Collection[Stored], configs: Collection[str]) -> Iterator[Stored]:
-        """`configs` are those of the images that stay, in any repository."""
-        staying = {short(digest) for digest, each in self.by_digest.items() if each not in doomed}
-        gone = [each for each in self.by_digest.values() if each in doomed]
+        """Yield the records of images that are gone. `configs` are those of the images that stay, in any repository."""
+        gone = [each for each in self.stored if each in doomed]
+        staying = set(map(short, self.by_digest.keys() - {each.digest for each in gone}))
         of_the_gone = {short(digest) for each in gone for digest in (each.digest, each.config or "")}
+        of_the_rows = of_the_gone.union(map(short, self.needs.owned))  # a run that was killed may have taken some
         # Other tools write tags for referrers too, even for images that are in another repository.
         ours = of_the_gone.union(*(each.subjects for each in self.tagged if each.kind in ("sbom", "signature")))
-        of_the_rows = of_the_gone.union(map(short, self.needs.owned))  # a run that was killed may have taken some
         for each in self.tagged:
-            if each.kind == "history":
-                digests = [self.needs.recorded.get(tag) for tag in each.tags]
+            if each.kind in ("foreign", "index", "image", STAGED.name):
+                continue
+            kind = each.record_tags[0].kind
+            if kind.about == "row":
+                digests = [self.needs.recorded.get(tag.lower()) for tag in each.tags]
                 if all(digest and short(digest) not in staying for digest in digests):
                     yield each
-            elif self.needs.takes_unowned or each.subjects <= of_the_rows:
-                is_orphan = each.subjects.isdisjoint(configs if each.kind == "receipt" else staying)
-                is_ours = each.kind in ("sbom", "signature", "receipt") or (
-                    each.kind == "referrers" and each.subjects <= ours
-                )
-                if is_orphan and is_ours:
+            elif kind.about in ("image", "config") and (self.needs.takes_unowned or each.subjects <= of_the_rows):
+                is_orphan = each.subjects.isdisjoint(configs if kind.about == "config" else staying)
+                if is_orphan and (kind is not REFERRERS or each.subjects <= ours):
                     yield each
 
     def wheels(self, held: Collection[str]) -> Iterator[Stored]:
@@ -128,15 +172,19 @@ class _Repository:
             if each.kind == "wheel" and each.subjects.isdisjoint(held) and self._is_abandoned(each):
                 yield each
 
-    def _wanted_by_the_checkout(self) -> Iterator[str]:
-        """A run reads a series of working tags only up to its first gap, so all of one stay, or none need to."""
-        series: dict[str, dict[int, str]] = {}
+    def _unreached(self, roots: Iterable[str]) -> list[Stored]:
+        needed = self.reached_from([*roots, *(each.digest for each in self.tagged if each.kind == "foreign")])
+        return [each for each in self.tagged if each not in needed]
+
+    def _wanted_by_the_checkout(self, published: Collection[str]) -> Iterator[str]:
+        """Yield whole series of working tags, because a run reads one only up to its first gap."""
+        series: dict[tuple[str, str], dict[int, str]] = {}
         for each in self.tagged:
-            for match in filter(None, map(WORKING_TAG.fullmatch, each.tags)):
-                series.setdefault(match[1], {})[int(match[2] or 1)] = each.digest
-        for recipe, digests in series.items():
-            is_published = self.is_staging and digests[max(digests)] in self.needs.current
-            if recipe in self.needs.recipes and not is_published:
+            for tag in each.record_tags:
+                if tag.kind is WORKING and tag.subject in self.needs.recipes:
+                    series.setdefault((each.repository, tag.subject), {})[tag.number] = each.digest
+        for digests in series.values():
+            if digests[max(digests)] not in published:
                 yield from digests.values()
 
     def _is_done_with(self, image: Stored) -> bool:

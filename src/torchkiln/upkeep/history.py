@@ -1,23 +1,27 @@
-"""What each row has published: its record, and what tags and receipts tell of images that are not on it."""
+"""Finds what a row's tags have held: the entries on record, and what tags and receipts tell of other images."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from torchkiln.build.labels import OCI
+from torchkiln.build.choices import choices_of
+from torchkiln.build.labels import OCI, inputs_of
+from torchkiln.build.legacy_recipe import legacy_recipe
+from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.errors import ConfigError
+from torchkiln.lock.file import current_lock
+from torchkiln.oci.pulling import Remote, platform_image, remote_of
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.holds import Hold, find_hold
-from torchkiln.pipeline.inventory import Remote, remote_of
-from torchkiln.pipeline.origins import origin_of
-from torchkiln.pipeline.own_tags import WORKING_TAG, hold_prefix, image_tag, is_named
-from torchkiln.pipeline.receipts import Pass
-from torchkiln.pipeline.recording import image_under, last_pass
-from torchkiln.pipeline.records import Entry, after, entry_for
-from torchkiln.pipeline.row_tags import RowTags
 from torchkiln.pipeline.services import Services
+from torchkiln.records.catalog import parallel_map
+from torchkiln.records.entries import Entry, after, entry_for
+from torchkiln.records.holds import Hold, all_holds
+from torchkiln.records.kinds import IMAGE, WORKING, is_users_tag, short
+from torchkiln.records.receipts import Pass, stored_receipt
+from torchkiln.records.store import Records
+from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
-from torchkiln.upkeep.catalog import Catalog, side_by_side
 from torchkiln.wording import quoted
 
 
@@ -25,47 +29,44 @@ from torchkiln.wording import quoted
 class History:
     row: Row
     row_tags: RowTags
-    repositories: Sequence[Repository]
-    entries: Sequence[Entry]  # the oldest first
-    tagged: Mapping[str, str]  # the digest under each `repository:tag` of the row's, of any date and commit
-    holds: Sequence[Hold]  # those that are not released, the oldest first
+    records: Records
+    entries: Sequence[Entry]  # of the row's tags and of its id, the oldest first
+    own: Sequence[Entry]  # those of its tags that no other row or branch has published
+    tagged: Mapping[str, str]  # the digest under each `repository:tag` that the row or an entry names
+    holds: Sequence[Hold]  # on the row's images, the oldest first
+    every_hold: Sequence[Hold]  # in its repositories
 
-    @property
-    def under_its_tags(self) -> list[Entry]:
-        """Less those of other branches."""
-        return [entry for entry in self.entries if not entry.tags or self.row_tags.overlaps(entry.tags)]
+    def held_by(self, name: str) -> set[str | None]:
+        """Return the digests that the tags of this name hold. None stands for a repository that lacks the tag."""
+        return {self.tagged.get(f"{repository.name}:{name}") for repository in self.records.published}
 
-    @property
-    def under_other_tags(self) -> list[Entry]:
-        """Those of another branch, or of another project that has a row with this id."""
-        return [entry for entry in self.entries if entry.tags and not self.row_tags.overlaps(entry.tags)]
-
-    @property
-    def moving(self) -> dict[str, str]:
-        return {tag: digest for tag, digest in self.tagged.items() if tag.rpartition(":")[2] in self.row_tags.moving}
-
-    @property
+    @cached_property
     def current(self) -> Entry | None:
-        """The newest that a tag holds. Where every tag names a date or a commit, the newest of all."""
+        """Return the row's newest entry that a tag still holds, or its newest of all if no tag can move."""
         if not self.row_tags.moving:
-            return next(reversed(self.under_its_tags), None)
-        held = set(self.moving.values())
-        return next((entry for entry in reversed(self.entries) if entry.tagged_digest in held), None)
+            return next(reversed(self.own), None)
+        held = {(name, digest) for name in self.row_tags.moving for digest in self.held_by(name)}
+        candidates = [entry for entry in self.own if any((tag, entry.tagged_digest) in held for tag in entry.tags)]
+        return max(candidates, key=self.closeness, default=None)
 
-    @property
+    def closeness(self, entry: Entry) -> tuple[object, ...]:
+        """Rank entries by how surely they are of this very row and branch, and then by time."""
+        has_only_our_tags = not self.row_tags.count_foreign(entry)
+        return self.row_tags.names_branch(entry.tags), has_only_our_tags, entry.row == self.row.id, entry.at
+
+    @cached_property
     def withdrawn(self) -> set[str]:
-        return {digest for hold in self.holds for digest in hold.withdrawn}
+        return {digest for hold in self.every_hold for digest in hold.withdrawn}
 
     def tags_of(self, digest: str) -> list[str]:
-        """Those that lead to one of the row's images now."""
+        """Return the tags that lead to one of the images now."""
         leading = {entry.tagged_digest for entry in self.entries if entry.digest == digest}
         return [tag for tag, held in self.tagged.items() if held in leading]
 
     def find(self, typed: str) -> Entry:
-        """By a digest or its start, or by a tag; with or without the repository."""
+        """Find an entry by a digest, its start, or any tag in this history; with or without the repository."""
         text = typed.strip()
-        tags = [tag for tag in self.tagged if text in (tag, tag.rpartition(":")[2])]
-        wanted = self.tagged[tags[0]] if tags else text.rpartition("@")[2].lower()
+        wanted = self._digest_under(text) or text.rpartition("@")[2].lower()
         start = f"sha256:{wanted.removeprefix('sha256:')}"
         hint = f"`torchkiln history --only {self.row.id}` lists its images."
         if not re.fullmatch(r"sha256:[0-9a-f]{4,64}", start):
@@ -77,75 +78,123 @@ class History:
             raise ConfigError(f"Several images of {self.row.id} start with {quoted(typed)}.", "Give more digits.")
         return found[-1]
 
+    def _digest_under(self, text: str) -> str | None:
+        """Return what a tag holds if that is in this history, and else the last image here that had the tag."""
+        known = {entry.tagged_digest for entry in self.entries}
+        for tag, digest in self.tagged.items():
+            if text in (tag, tag.rpartition(":")[2]) and digest in known:
+                return digest
+        for repository in self.records.published:
+            text = text.removeprefix(f"{repository.name}:")
+        return next((entry.tagged_digest for entry in reversed(self.entries) if text in entry.tags), None)
+
 
 class Histories:
-    """`rows` are all of the file's, as an image with no record is a row's only if it could be no other's."""
+    """Reads the history of rows. `rows` are all of the file's, because one row's image is not another's."""
 
-    def __init__(self, rows: Sequence[Row], services: Services, catalog: Catalog | None = None) -> None:
+    def __init__(self, rows: Sequence[Row], services: Services) -> None:
         self.rows = rows
         self.services = services
-        self.catalog = catalog or Catalog()
+        self.catalog = services.catalog
         self._leftovers: dict[Repository, list[tuple[Remote, Pass]]] = {}
+        self._holds: dict[Records, list[Hold]] = {}
+        self._row_tags: dict[str, RowTags] = {}
 
     def of(self, row: Row) -> History:
-        repositories, row_tags = self.services.published(row), RowTags(row)
-        recorded = {each.name: each for where in repositories for each in self.catalog.entries(where)}
-        entries = [entry for _, entry in sorted(recorded.items()) if entry.row == row.id]
-        tagged: dict[str, str] = {}
-        for repository in repositories:
-            # By name too, as a registry's list may lag behind.
-            names = dict.fromkeys([*row.tag_names, *sorted(filter(row_tags.matches, self.catalog.tags(repository)))])
-            digests = self.catalog.digests(repository, names)
-            tagged |= {f"{repository.name}:{name}": digest for name, digest in digests.items()}
-            entries += list(_under_tags(row, repository, digests, row_tags.moving, entries))
-        for repository in repositories:
-            entries += list(self._under_working_tags(row, repository, entries))
+        records, row_tags = self.services.records(row), self.row_tags(row)
+        recorded = [entry for entry in records.entries() if entry.is_for(row.platform)]
+
+        def is_related(entry: Entry) -> bool:
+            return row_tags.overlaps(entry.tags) or (entry.row == row.id and not row_tags.is_of_another(entry))
+
+        listed = {tag for where in records.published for tag in self.catalog.tags(where) if row_tags.matches(tag)}
+        of_entries = {tag for entry in filter(is_related, recorded) for tag in entry.tags}
+        names = dict.fromkeys([*row.tag_names, *sorted(listed | of_entries)])  # by name, as a list may lag behind
+        digests = {repository: self.catalog.digests(repository, names) for repository in records.published}
+        entries = list(filter(is_related, confirmed(recorded, self.live_digests(records, names))))
+        for repository in records.published:
+            entries += list(_under_tags(row_tags, records, repository, digests[repository], entries))
+            entries += list(self._under_working_tags(row, records, repository, entries))
         entries.sort(key=lambda entry: entry.at)
-        return History(row, row_tags, repositories, entries, tagged, self._holds(row, repositories))
+
+        other_rows = {each.id for each in self.rows} - {row.id}
+        own = [entry for entry in entries if row_tags.owns(entry, other_rows)]
+        tagged = {f"{where.name}:{name}": digest for where in digests for name, digest in digests[where].items()}
+        every_hold = self.holds_in(records)
+        holds = _holds_of(row_tags, every_hold, own, records.entries())
+        return History(row, row_tags, records, entries, own, tagged, holds, every_hold)
+
+    def row_tags(self, row: Row) -> RowTags:
+        if row.id not in self._row_tags:
+            self._row_tags[row.id] = RowTags(row)
+        return self._row_tags[row.id]
+
+    def live_digests(self, records: Records, names: Iterable[str]) -> dict[str, set[str]]:
+        """Return what the tags of each name hold in the published repositories."""
+        live: dict[str, set[str]] = {name: set() for name in names}
+        for repository in records.published:
+            for name, digest in self.catalog.digests(repository, live).items():
+                live[name].add(digest)
+        return live
+
+    def holds_in(self, records: Records) -> list[Hold]:
+        if records not in self._holds:
+            self._holds[records] = all_holds(records)
+        return self._holds[records]
+
+    def forget_holds(self) -> None:
+        self._holds.clear()
 
     def exists(self, history: History, digest: str) -> bool:
-        """A registry's own retention rules may have taken it."""
-        if any(image_tag(digest) in self.catalog.tags(repository) for repository in history.repositories):
+        """Return False for an image that a registry's own retention rule has taken."""
+        sources = history.records.sources
+        if any(IMAGE.tag(short(digest)) in self.catalog.tags(source) for source in sources):
             return True
-        return any(repository.digest_of_tag(digest) for repository in history.repositories)
+        return any(source.digest_of_tag(digest) for source in sources)
 
     def has_foreign_tags(self, repository: Repository) -> bool:
-        of_rows = [RowTags(row) for row in self.rows if repository.name in row.repositories]
-        named = filter(is_named, self.catalog.tags(repository))
+        of_rows = [self.row_tags(row) for row in self.rows if repository.name in row.repositories]
+        named = filter(is_users_tag, self.catalog.tags(repository))
         return not all(any(row_tags.matches(tag) for row_tags in of_rows) for tag in named)
 
-    def _holds(self, row: Row, repositories: Sequence[Repository]) -> list[Hold]:
-        prefix = hold_prefix(row.id)
-        tags = [tag for repository in repositories for tag in self.catalog.tags(repository) if tag.startswith(prefix)]
-        recipes = {tag.removeprefix(prefix).partition("-")[0] for tag in tags}
-        holds = [find_hold(repositories, row.id, recipe) for recipe in recipes]
-        return sorted(filter(None, holds), key=lambda hold: hold.at)
-
-    def _under_working_tags(self, row: Row, repository: Repository, known: Sequence[Entry]) -> Iterator[Entry]:
+    def _under_working_tags(
+        self, row: Row, records: Records, repository: Repository, known: Sequence[Entry]
+    ) -> Iterator[Entry]:
         rivals = [each for each in self.rows if repository.name in each.repositories]
-        for image, passed in self._leftovers_in(repository):
-            owners = [each.id for each in rivals if could_be_of(each, image, passed)]
+        for image, passed in self._leftovers_in(records, repository):
+            owners = [each.id for each in rivals if _could_be_of(each, image, passed)]
             if owners == [row.id] and image.manifest.digest not in [entry.digest for entry in known]:
                 yield entry_for(row.id, image, passed, (), None)
 
-    def _leftovers_in(self, repository: Repository) -> list[tuple[Remote, Pass]]:
-        """Images that passed and have only a working tag: a torchkiln that kept no record has published them."""
+    def _leftovers_in(self, records: Records, repository: Repository) -> list[tuple[Remote, Pass]]:
+        """Return the images that passed and have only a working tag: a release that kept no history published them."""
         if repository not in self._leftovers:
             catalog, tags = self.catalog, self.catalog.tags(repository)
-            recipes = {entry.recipe[:32] for entry in catalog.entries(repository)}
-            working = [tag for tag in tags if (match := WORKING_TAG.fullmatch(tag)) and match[1] not in recipes]
-            digests = {each for each in catalog.digests(repository, working).values() if image_tag(each) not in tags}
+            recipes = {short(entry.recipe) for entry in records.entries()}
+            working = [each.tag for each in catalog.record_tags(repository, WORKING) if each.subject not in recipes]
+            kept = {each.subject for source in records.sources for each in catalog.record_tags(source, IMAGE)}
+            digests = {each for each in catalog.digests(repository, working).values() if short(each) not in kept}
             if digests:
-                digests -= set(catalog.digests(repository, filter(is_named, tags)).values())
-            images = side_by_side(lambda digest: remote_of(repository, repository.manifest(digest)), sorted(digests))
-            images = [image for image in images if origin_of(image.config.labels)]
-            passes = side_by_side(last_pass, images)
+                digests -= set(catalog.digests(repository, filter(is_users_tag, tags)).values())
+            images = parallel_map(lambda digest: remote_of(repository, repository.manifest(digest)), sorted(digests))
+            images = [image for image in images if inputs_of(image.config.labels)]
+            passes = parallel_map(lambda image: stored_receipt(records.sources, image.manifest).last_pass, images)
             self._leftovers[repository] = [(image, each) for image, each in zip(images, passes, strict=True) if each]
         return self._leftovers[repository]
 
 
+def present_spec(row: Row) -> BuildSpec | None:
+    """Return what this checkout would build, or None until its lock is written."""
+    lock = current_lock(row)
+    return build_spec(row, lock) if lock or not row.has_lock else None
+
+
+def is_held_by(spec: BuildSpec, hold: Hold) -> bool:
+    return hold.subject in map(short, [choices_of(spec), legacy_recipe(spec)]) or hold.recipe == spec.recipe
+
+
 def collapsed(entries: Sequence[Entry]) -> list[Entry]:
-    """An image that was only retested or retagged stays one entry, with the later pass."""
+    """Merge the entries of an image that was only retested or retagged, and keep the later pass."""
     kept: list[Entry] = []
     for entry in entries:
         if kept and entry.event == "publish" and entry.digest == kept[-1].digest:
@@ -155,21 +204,39 @@ def collapsed(entries: Sequence[Entry]) -> list[Entry]:
     return kept
 
 
+def _holds_of(row_tags: RowTags, holds: Sequence[Hold], own: Sequence[Entry], every: Sequence[Entry]) -> list[Hold]:
+    """Return the holds on the row's own images, and those on its tags whose images `gc` has deleted."""
+    ours, on_record = {entry.digest for entry in own}, {entry.digest for entry in every}
+    return [
+        hold
+        for hold in holds
+        if not ours.isdisjoint(hold.withdrawn)
+        or (hold.withdrawn and on_record.isdisjoint(hold.withdrawn) and hold.is_about(row_tags))
+    ]
+
+
 def _under_tags(
-    row: Row, repository: Repository, digests: Mapping[str, str], moving: Sequence[str], known: Sequence[Entry]
+    row_tags: RowTags, records: Records, repository: Repository, digests: Mapping[str, str], known: Sequence[Entry]
 ) -> Iterator[Entry]:
-    for digest in sorted(set(digests.values()) - {entry.tagged_digest for entry in known}):
-        image = image_under(repository, digest, row)
-        if image and origin_of(image.config.labels):
-            names = [name for name in digests if digests[name] == digest]
-            index = digest if digest != image.manifest.digest else None
-            entry = entry_for(row.id, image, last_pass(image), names, index)
-            is_current = not set(names).isdisjoint(moving)  # so it came after all that is on record
-            recorded = [each for each in known if each.is_recorded]
-            yield entry.model_copy(update={"at": after(recorded, entry.at)}) if is_current else entry
+    """Yield an entry for each image under the row's tags that history does not have there."""
+    row, recorded = row_tags.row, {(tag, entry.tagged_digest) for entry in known for tag in entry.tags}
+    unrecorded = {
+        name: each for name, each in digests.items() if row_tags.matches(name) and (name, each) not in recorded
+    }
+    for digest in sorted(set(unrecorded.values())):
+        names = [name for name in unrecorded if unrecorded[name] == digest]
+        is_current = not set(names).isdisjoint(row_tags.moving)  # so it came after all that is on record
+        if not is_current and any(entry.tagged_digest == digest for entry in known):
+            continue
+        image = platform_image(repository, repository.manifest(digest), row.platform)
+        if image and inputs_of(image.config.labels):
+            passed = stored_receipt(records.sources, image.manifest).last_pass
+            entry = entry_for(row.id, image, passed, names, digest if digest != image.manifest.digest else None)
+            on_record = [each for each in known if each.is_recorded]
+            yield entry.model_copy(update={"at": after(on_record, entry.at)}) if is_current else entry
 
 
-def could_be_of(row: Row, image: Remote, passed: Pass) -> bool:
+def _could_be_of(row: Row, image: Remote, passed: Pass) -> bool:
     claims, held = row.claims, passed.contents
     description = image.config.labels.get(f"{OCI}description", "")
     return (

@@ -1,107 +1,108 @@
-"""Takes a row's tags back to an earlier image, and holds the row there. Rows that share their tags go together.
+"""Takes a row's tags back to earlier images, and holds the row there. Rows that share their tags go together.
 
-The hold is written first and the entry in history last, so a rollback that was cut short is safe, and shows as such.
+The holds are written before any tag moves, and they list the moves. So a rollback that was cut short is safe, and the
+next one can finish it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
 from torchkiln.oci.manifest import short_digest
-from torchkiln.pipeline.companions import keep, sign_earlier
-from torchkiln.pipeline.holds import Hold, store_hold
-from torchkiln.pipeline.recording import Recording
-from torchkiln.pipeline.records import Entry, add_entry, after
-from torchkiln.pipeline.tags import Tag, TagMove, copy_image, copy_receipt
+from torchkiln.pipeline.publish import Publication, publish
+from torchkiln.pipeline.recording import keep_images
+from torchkiln.pipeline.tags import Tag, TagMove
 from torchkiln.progress import Progress
-from torchkiln.upkeep.history import History
-from torchkiln.upkeep.rollback_plan import RollbackPlan, RowPlan
+from torchkiln.records.entries import Entry, after
+from torchkiln.records.holds import Hold, write_hold
+from torchkiln.records.kinds import short
+from torchkiln.records.migration import copy_old_records
+from torchkiln.upkeep.rollback_plan import RollbackPlan, Target
 
 
 @dataclass(frozen=True)
 class Moves:
-    """Filled in as the tags move, so that a failure still tells how far it came."""
+    """Is filled in as the tags move, so that a failure still tells how far it came."""
 
     moved: dict[str, str | None] = field(default_factory=dict)
     maybe_moved: dict[str, str | None] = field(default_factory=dict)
 
 
-def roll_back(plan: RollbackPlan, reason: str, moves: Moves, progress: Progress) -> None:
-    history = plan.rows[0].history
-    repositories = history.repositories
-    for repository in repositories:
-        repository.check_push()
-    recordings = _prepare(plan, progress)
-
-    at = after([entry for recording in recordings for entry in recording.entries], datetime.now(timezone.utc))
-    digests = [entry.digest for each in plan.rows for entry in each.withdrawn]
+def roll_back(plan: RollbackPlan, reason: str, moves: Moves, progress: Progress) -> list[Hold]:
+    """Carry out the plan, and return the holds that it wrote."""
+    records = plan.family[0].records
+    records.check_push()
+    copy_old_records(records, progress)
+    digests = [entry.digest for entries in plan.withdrawn.values() for entry in entries]
     if plan.unfinished:
-        at, reason, digests = (
-            plan.unfinished.at,
-            reason or plan.unfinished.reason,
-            digests or [*plan.unfinished.withdrawn],
-        )
+        reason, digests = reason or plan.unfinished.reason, digests or [*plan.unfinished.withdrawn]
     withdrawn = ", ".join(map(short_digest, digests))
-    with progress.step("hold") as step:
-        for hold in (hold for each in plan.rows for hold in _holds(each, at, reason)):
-            for repository in repositories:
-                store_hold(repository, hold)
-        step.summary = f"withdrew {withdrawn or 'nothing'}"
+    why = ": ".join(filter(None, [f"rollback from {withdrawn}" if withdrawn else "rollback", reason]))
+    holds = list(_holds(plan, reason))
 
+    def hold_rows() -> None:
+        for entry in _unrecorded(plan):
+            keep_images(records, entry)
+            records.add_entry(entry)
+        for hold in holds:
+            for home in records.homes:
+                write_hold(home, hold)
+
+    # The rows' own target comes last, so that its entry is the newest.
+    others = {each.manifest: each for each in plan.moves.values() if each.manifest != plan.target.manifest}
+    publications = [_publication(plan, target, why, moves) for target in (*others.values(), plan.target)]
+    with progress.step("retag") as step:
+        publish(records, publications, "rollback", hold_rows, step, progress)
+        tags = ", ".join(str(tag) for each in publications for tag in each.move.tags)
+        step.summary = f"{tags or 'no tag moves'}; withdrew {withdrawn or 'nothing'}"
+    return holds
+
+
+def _publication(plan: RollbackPlan, target: Target, why: str, moves: Moves) -> Publication:
+    history = plan.family[0]
+    names = [name for name, each in plan.moves.items() if each.manifest == target.manifest]
     tags = [
         Tag(repository, name, history.tagged.get(f"{repository.name}:{name}"))
-        for repository in repositories
-        for name in history.row_tags.moving
+        for repository in history.records.published
+        for name in names
     ]
-    with progress.step("retag") as step:
-        TagMove(tags, plan.manifest, lambda *_: False, moves.moved, moves.maybe_moved).run()
-        step.summary = ", ".join(map(str, tags)) or "no tag: each names a date or a commit"
-
-    why = ": ".join(filter(None, [f"rollback from {withdrawn}" if withdrawn else "rollback", reason]))
-    news = {"event": "rollback", "at": at, "reason": why, "tags": history.row.tag_names}
-    for each, recording in zip(plan.rows, recordings, strict=True):
-        # The first repository last: an entry there says that all is done.
-        add_entry(repositories[::-1], recording.entries, each.to.model_copy(update=news))
+    move = TagMove(tags, target.manifest, lambda *_: False, moves.moved, moves.maybe_moved)
+    images = [replace(each, reason=why) for each in target.images.values()]
+    return Publication(move, images, fixed_tags=() if history.row_tags.moving else target.entry.tags)
 
 
-def release(history: History) -> None:
-    for hold in history.holds:
-        for repository in history.repositories:
-            store_hold(repository, hold.model_copy(update={"released": True}))
+def _unrecorded(plan: RollbackPlan) -> Sequence[Entry]:
+    """Return the entries of the images concerned that only tags and receipts tell of."""
+    digests = {entry.digest for entries in plan.withdrawn.values() for entry in entries}
+    digests.update(*(target.digests for target in (plan.target, *plan.moves.values())))
+    entries = (entry for history in plan.family for entry in history.entries)
+    return [entry for entry in entries if entry.digest in digests and not entry.is_recorded]
 
 
-def _prepare(plan: RollbackPlan, progress: Progress) -> list[Recording]:
-    """A repository may be newer than the image, and so may `sign` and the record itself."""
-    first, recordings = plan.rows[0].history, []
-    repositories = first.repositories
-    with progress.step("prepare") as step:
-        for each in plan.rows:
-            row, manifest = each.history.row, each.image.manifest
-            copy_image(manifest, each.image.repository, repositories, step)
-            keep(repositories, manifest)
-            copy_receipt(manifest, each.receipt, repositories)
-            sign_earlier(row, repositories, manifest, progress)
-            recordings.append(recording := Recording(row, repositories, progress))
-            recording.adopt(_concerned(each))
-        if plan.manifest.platforms:
-            keep(repositories, plan.manifest)
-            sign_earlier(first.row, repositories, plan.manifest, progress)
-        step.summary = f"{short_digest(plan.manifest.digest)} is whole in every repository"
-    return recordings
+def _holds(plan: RollbackPlan, reason: str) -> Iterator[Hold]:
+    """Yield one hold for each set of choices. It goes on naming the images that were withdrawn before."""
+    first = plan.family[0]
+    at = after([*first.records.entries(), *first.entries], datetime.now(timezone.utc))
+    moves = {tag: target.manifest.digest for tag, target in plan.moves.items()}
+    index = plan.target.manifest.digest if plan.target.manifest.platforms else None
+    for row_id, entries in plan.withdrawn.items():
+        for key in dict.fromkeys(map(_hold_key, entries)):
+            concerned = [entry for entry in entries if _hold_key(entry) == key]
+            earlier = [hold for hold in first.every_hold if hold.key == key]
+            digests = [*(digest for hold in earlier for digest in hold.withdrawn), *(each.digest for each in concerned)]
+            yield Hold(
+                key=key,
+                row=row_id,
+                recipe=concerned[-1].recipe,
+                at=at,
+                withdrawn=tuple(dict.fromkeys(digests)),
+                to=plan.target.images[row_id].image.manifest.digest,
+                to_index=index,
+                reason=reason,
+                tags=tuple(dict.fromkeys([*(tag for hold in earlier for tag in hold.tags), *first.row.tag_names])),
+                moves=moves,
+            )
 
 
-def _concerned(plan: RowPlan) -> Sequence[Entry]:
-    digests = {entry.digest for entry in (plan.to, *plan.withdrawn)}
-    return [entry for entry in plan.history.entries if entry.digest in digests]
-
-
-def _holds(plan: RowPlan, at: datetime, reason: str) -> Iterator[Hold]:
-    """One for each recipe. It goes on naming the images that were withdrawn before."""
-    to = plan.to
-    for recipe in dict.fromkeys(entry.recipe for entry in plan.withdrawn):
-        digests = [digest for hold in plan.history.holds if hold.recipe == recipe for digest in hold.withdrawn]
-        digests += [entry.digest for entry in plan.withdrawn if entry.recipe == recipe]
-        withdrawn = tuple(dict.fromkeys(digests))
-        yield Hold(
-            row=to.row, recipe=recipe, at=at, withdrawn=withdrawn, to=to.digest, to_index=to.index, reason=reason
-        )
+def _hold_key(entry: Entry) -> str:
+    return short(entry.choices or entry.recipe)

@@ -1,184 +1,268 @@
-"""Which image a rollback goes to, and which it withdraws. Changes nothing."""
+"""Chooses the image that each tag goes back to, and the images that a rollback withdraws. It changes nothing.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+A tag only ever goes back to an image that it held itself. One that never held another stays where it is.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NoReturn
 
 from torchkiln.errors import ConfigError, KilnError, RegistryError
 from torchkiln.oci.manifest import Manifest, short_digest
-from torchkiln.pipeline.holds import Hold
-from torchkiln.pipeline.inventory import Remote
-from torchkiln.pipeline.own_tags import history_tag
-from torchkiln.pipeline.receipts import Receipt, fetch_receipt, merged
-from torchkiln.pipeline.recording import find_image
-from torchkiln.pipeline.records import Entry, entry_for
+from torchkiln.pipeline.recording import RowImage
 from torchkiln.progress import Progress
+from torchkiln.records.entries import Entry
+from torchkiln.records.holds import Hold
+from torchkiln.records.receipts import stored_receipt
 from torchkiln.retry import retrying
 from torchkiln.row import Row
-from torchkiln.upkeep.history import Histories, History, could_be_of
-from torchkiln.wording import NOT_ON_GPU, listed
-
-
-class _OtherVersions(ConfigError):
-    """A tag may name the row's torch, CUDA or Python, so an image with others gets no tag that it never had."""
+from torchkiln.upkeep.history import Histories, History
+from torchkiln.wording import NOT_ON_GPU
 
 
 @dataclass(frozen=True)
-class RowPlan:
-    history: History
-    to: Entry
-    image: Remote  # it is whole
-    receipt: Receipt  # and its passes stand
-    withdrawn: Sequence[Entry]
+class Target:
+    """Holds an earlier image, or an index, that is whole and whose passes stand."""
+
+    entry: Entry
+    manifest: Manifest
+    images: Mapping[str, RowImage]  # by the row's id
 
     @property
-    def is_less_tested(self) -> bool:
-        """Than the image that it would replace."""
-        was_complete = any(entry.tested and entry.tested.is_complete for entry in self.withdrawn)
-        return was_complete and not any(each.is_complete for each in self.receipt.passes)
+    def digests(self) -> set[str]:
+        return {each.image.manifest.digest for each in self.images.values()}
 
 
 @dataclass(frozen=True)
 class RollbackPlan:
-    manifest: Manifest  # for the tags: the row's image, or the index of the rows that share them
-    rows: Sequence[RowPlan]
+    family: Sequence[History]  # of the rows that share the tags; those that the user named come first
+    target: Target  # what the rows are on afterwards
+    moves: Mapping[str, Target]  # by the name of each tag that moves
+    stays: Sequence[str]  # the names of the tags that keep a withdrawn image
+    withdrawn: Mapping[str, Sequence[Entry]]  # by the row's id
     unfinished: Hold | None = None  # of a rollback that this one only completes
 
     @property
     def is_done(self) -> bool:
-        history = self.rows[0].history
-        everywhere = len(history.repositories) * len(history.row_tags.moving)
-        is_tagged = list(history.moving.values()).count(self.manifest.digest) == everywhere
-        return is_tagged and not self.unfinished and not any(each.withdrawn for each in self.rows)
+        return not self.moves and not any(self.withdrawn.values())
 
 
 def plan_rollback(
     histories: Histories, named: Sequence[Row], others: Sequence[Row], to: str, progress: Progress
 ) -> RollbackPlan:
-    """`others` share their tags with the rows that were `named`."""
+    """Plan for the rows that were `named`, and for the `others` that share their tags."""
     family = [histories.of(row) for row in (*named, *others)]
     if not family[0].entries:
         raise ConfigError(f"{named[0].id} has published nothing, so there is nothing to go back to.")
-    unfinished = _unfinished(histories, family)
-    resumed = (unfinished.to_index or unfinished.to) if unfinished else None
-    if wanted := to or resumed:
-        plan = _plan(family, _find(family, wanted))
-        if isinstance(plan, KilnError):
-            raise plan
-        return replace(plan, unfinished=unfinished if plan.manifest.digest == resumed else None)
-
-    history, current = family[0], family[0].current
-    listing = f"`torchkiln history --only {history.row.id}` lists its images."
-    for entry in _earlier(history):
-        # Where only a sibling's image differs, this is no way back for a row that was named alone.
-        if current and entry.digest == current.digest and len(named) == 1:
-            continue
-        if not entry.tags and any(map(histories.has_foreign_tags, history.repositories)):
-            seen = f"The image before seems to be {short_digest(entry.digest)}, but it has no record"
-            advice = f"If it is this row's, name it with --to. {listing}"
-            raise ConfigError(f"{seen}, and others share the repository.", advice)
-        plan = _plan(family, entry)
-        if isinstance(plan, KilnError):
-            progress.warn(f"{plan.message} {plan.hint}" if isinstance(plan, _OtherVersions) else plan.message)
-        elif any(each.is_less_tested for each in plan.rows):
-            name = short_digest(plan.manifest.digest)
-            progress.warn(f"Passed over {name}: {NOT_ON_GPU}. To take it all the same, name it with --to.")
-        else:
-            return plan
-    raise ConfigError(f"{history.row.id} has no earlier image to go back to.", listing)
+    planner = _Planner(histories, family, len(named) == 1, progress)
+    wanted = planner.find(to) if to else None
+    if plan := planner.finish_last_rollback(wanted):
+        return plan
+    return planner.go_to(wanted) if wanted else planner.go_back()
 
 
-def with_own_holds(history: History, recipe: str | None) -> History:
-    """Less those that withdrew only another branch's or project's images, unless they hold this checkout's recipe."""
-    theirs = {entry.digest for entry in history.under_other_tags} - {entry.digest for entry in history.under_its_tags}
-    own = [
-        hold for hold in history.holds if hold.recipe == recipe or not (hold.withdrawn and theirs >= {*hold.withdrawn})
-    ]
-    return replace(history, holds=own)
+class _Planner:
+    def __init__(self, histories: Histories, family: Sequence[History], is_one_named: bool, progress: Progress) -> None:
+        self.histories = histories
+        self.family = family
+        self.history = family[0]
+        self.moving = self.history.row_tags.moving
+        self.is_one_named = is_one_named
+        self.progress = progress
+        self.listing = f"`torchkiln history --only {self.history.row.id}` lists its images."
+        self._usable: dict[str, Target | None] = {}
 
+    def find(self, typed: str) -> Entry:
+        errors = []
+        for history in self.family:
+            try:
+                return history.find(typed)
+            except ConfigError as error:
+                errors.append(error)
+        raise errors[0]
 
-def _earlier(history: History) -> Iterator[Entry]:
-    """Those before the current image was published, the latest first. So a second rollback goes further back."""
-    entries, current = history.under_its_tags, history.current
-    if current:
-        of_current = [entry for entry in entries if entry.tagged_digest == current.tagged_digest]
-        published = max((entry.at for entry in of_current if entry.event == "publish"), default=current.at)
-        entries = [entry for entry in entries if entry.at < published]
-    seen, withdrawn = {current.tagged_digest} if current else set(), history.withdrawn
-    for entry in reversed(entries):
-        if entry.tagged_digest not in seen and entry.digest not in withdrawn:
-            seen.add(entry.tagged_digest)
-            yield entry
+    def finish_last_rollback(self, wanted: Entry | None) -> RollbackPlan | None:
+        """Return the rest of a rollback that was cut short, unless `wanted` is another image than it had."""
+        hold = self._last_hold
+        digest = (hold.to_index or hold.to) if hold else None
+        if not (hold and digest) or (wanted and digest not in (wanted.digest, wanted.tagged_digest)):
+            return None
+        planned = hold.moves if hold.tags else {tag: digest for tag in self.moving if self._has_held(tag, digest)}
+        tags = [tag for tag in self.moving if tag in planned and self._must_move(tag, ())]
+        if not tags:
+            return None
+        moves = {tag: self._target(self.find(planned[tag])) for tag in tags}
+        replaced = {held for tag in tags for held in self.history.held_by(tag) if held in self._withdrawn}
+        return self._plan(self._target(self.find(digest)), moves, set(filter(None, replaced)), hold)
 
+    def go_to(self, entry: Entry) -> RollbackPlan:
+        target, current = self._target(entry), self.history.current
+        if not self.moving:
+            return self._plan(target, {}, {current.tagged_digest} if current else set())
+        had = [tag for tag in self.moving if self._has_held(tag, entry.tagged_digest)]
+        if not had:
+            name, row = short_digest(target.manifest.digest), self.history.row.id
+            raise ConfigError(f"{name} cannot be rolled back to: no tag of {row} has ever held it.", self.listing)
 
-def _unfinished(histories: Histories, family: Sequence[History]) -> Hold | None:
-    hold = max((hold for history in family for hold in history.holds), key=lambda hold: hold.at, default=None)
-    if hold is None or any(entry.at > hold.at for history in family for entry in history.entries):
+        own = [each for each in self.history.own if any(self._holds(tag, each) for tag in had)]
+        own = [each for each in own if each.tagged_digest != target.manifest.digest]
+        surely_own = [each for each in own if not self.history.row_tags.count_foreign(each)]
+        replaced = {each.tagged_digest for each in surely_own or own}
+        tags = [tag for tag in self.moving if self._must_move(tag, replaced)]
+        if not any(tag in tags or target.manifest.digest in self.history.held_by(tag) for tag in had):
+            tags += had  # they hold another row's or branch's image, and the user has asked for this one
+        moves = {tag: target if tag in had else self._previous(tag, replaced) for tag in tags}
+        return self._plan(target, {tag: each for tag, each in moves.items() if each}, replaced)
+
+    def go_back(self) -> RollbackPlan:
+        history, current, hold = self.history, self.history.current, self._last_hold
+        if current and (current.event == "rollback" or (hold and current.tagged_digest == (hold.to_index or hold.to))):
+            raise self._done_already(current.tagged_digest)
+        replaced = {current.tagged_digest} if current else set()
+        if not self.moving:
+            earlier = [entry for entry in history.own if current and entry.at < current.at]
+            return self._plan(self._first_usable(earlier, replaced) or self._no_way_back(), {}, replaced)
+
+        previous = {tag: self._previous(tag, replaced) for tag in self.moving if self._must_move(tag, replaced)}
+        moves = {tag: each for tag, each in previous.items() if each}
+        leading = [each for tag, each in moves.items() if not current or self._holds(tag, current)]
+        if not leading:
+            self._no_way_back()
+        target = max(leading, key=lambda each: (each.entry in history.own, history.closeness(each.entry)))
+        for tag, each in moves.items():  # a shared tag follows the row, and not another branch, where it can
+            if each.entry not in history.own and self._has_held(tag, target.entry.tagged_digest):
+                moves[tag] = target
+        return self._plan(target, moves, replaced)
+
+    def _plan(
+        self, target: Target, moves: Mapping[str, Target], replaced: set[str], unfinished: Hold | None = None
+    ) -> RollbackPlan:
+        coming_back = target.digests.union(*(each.digests for each in moves.values()))
+        withdrawn = {}
+        for history in self.family:
+            entries = {entry.digest: entry for entry in history.entries if entry.tagged_digest in replaced}
+            withdrawn[history.row.id] = [entry for digest, entry in entries.items() if digest not in coming_back]
+        bad = (replaced | self._withdrawn) - {target.manifest.digest}
+        stays = [tag for tag in self.moving if tag not in moves and not bad.isdisjoint(self.history.held_by(tag))]
+        return RollbackPlan(self.family, target, moves, stays, withdrawn, unfinished)
+
+    @cached_property
+    def _last_hold(self) -> Hold | None:
+        """Return the newest hold on these rows, unless they have published since."""
+        hold = max((hold for history in self.family for hold in history.holds), key=lambda each: each.at, default=None)
+        published = (entry for entry in self.history.own if entry.event == "publish" and entry.is_recorded)
+        return None if hold is None or any(entry.at > hold.at for entry in published) else hold
+
+    @cached_property
+    def _withdrawn(self) -> set[str]:
+        """Return the images that earlier rollbacks withdrew, as tags hold them: an index stands for its images."""
+        entries = (entry for history in self.family for entry in history.entries)
+        return {entry.tagged_digest for entry in entries if entry.digest in self.history.withdrawn}
+
+    def _holds(self, tag: str, entry: Entry) -> bool:
+        return tag in entry.tags and entry.tagged_digest in self.history.held_by(tag)
+
+    def _has_held(self, tag: str, digest: str) -> bool:
+        return any(entry.tagged_digest == digest for entry in self._entries_of(tag))
+
+    def _entries_of(self, tag: str) -> Iterator[Entry]:
+        """Yield the tag's entries, and those from before history was kept, whose tags are not known."""
+        return (entry for entry in self.history.entries if tag in entry.tags or not entry.tags)
+
+    def _must_move(self, tag: str, replaced: Collection[str]) -> bool:
+        """Return False only for a tag that holds one good image of its history, in every repository."""
+        held = self.history.held_by(tag)
+        good = {entry.tagged_digest for entry in self.history.entries}.difference(replaced, self._withdrawn)
+        return len(held) > 1 or not held <= good
+
+    def _previous(self, tag: str, replaced: set[str]) -> Target | None:
+        """Return the last image that the tag held before its present one was published, if it can come back."""
+        entries, leaving = list(self._entries_of(tag)), (replaced | self._withdrawn) & self.history.held_by(tag)
+        published = [entry.at for entry in entries if entry.tagged_digest in leaving and entry.event == "publish"]
+        return self._first_usable([entry for entry in entries if not published or entry.at < max(published)], replaced)
+
+    def _first_usable(self, entries: Sequence[Entry], replaced: set[str]) -> Target | None:
+        leaving = {entry.digest for entry in self.history.entries if entry.tagged_digest in replaced}
+        for entry in reversed(entries):
+            # Where only a sibling's image differs, this is no way back for a row that was named alone.
+            is_same_image = self.is_one_named and entry.digest in leaving
+            if entry.tagged_digest in replaced | self._withdrawn or is_same_image:
+                continue
+            if entry.tagged_digest not in self._usable:
+                self._usable[entry.tagged_digest] = self._target_or_warn(entry, replaced)
+            if target := self._usable[entry.tagged_digest]:
+                return Target(entry, target.manifest, target.images)
         return None
-    tags = histories.catalog.tags(family[0].repositories[0])
-    return None if all(history_tag(history.row.id, hold.at) in tags for history in family) else hold
+
+    def _target_or_warn(self, entry: Entry, replaced: set[str]) -> Target | None:
+        if not entry.tags and any(map(self.histories.has_foreign_tags, self.history.records.published)):
+            seen = f"The image before seems to be {short_digest(entry.digest)}, but it has no record"
+            advice = f"If it is this row's, name it with --to. {self.listing}"
+            raise ConfigError(f"{seen}, and others share the repository.", advice)
+        target = self._load(entry)
+        if isinstance(target, KilnError):
+            self.progress.warn(target.message)
+            return None
+        for history in self.family:
+            passes = [each.tested for each in history.entries if each.tagged_digest in replaced and each.tested]
+            passed = target.images[history.row.id].passed
+            if any(each.is_complete for each in passes) and not (passed and passed.is_complete):
+                name = short_digest(target.manifest.digest)
+                self.progress.warn(f"Passed over {name}: {NOT_ON_GPU}. To take it all the same, name it with --to.")
+                return None
+        return target
+
+    def _target(self, entry: Entry) -> Target:
+        target = self._load(entry)
+        if isinstance(target, KilnError):
+            raise target
+        return target
+
+    def _load(self, entry: Entry) -> Target | KilnError:
+        """Return the image of an entry, or the reason why it cannot come back. An outage is raised."""
+        index = entry.index if len(self.family) > 1 else None
+        advice = "Name another with --to."
+        found = self.history.records.find_image(index or entry.digest)
+        problem = f"{short_digest(index or entry.digest)} cannot be rolled back to"
+        if found is None:
+            return RegistryError(f"{problem}: the registry no longer has it.", advice)
+        digests = found.manifest.platforms if index else {found.config.platform: entry.digest}
+        if digests.keys() != {history.row.platform for history in self.family}:
+            return ConfigError(f"{problem}: it has other platforms than the table.", advice)
+        images = {}
+        for history in self.family:
+            digest = digests[history.row.platform]
+            if digest in history.withdrawn:
+                release = f"To publish it again, first run `torchkiln rollback --only {history.row.id} --release`."
+                return ConfigError(f"{short_digest(digest)} was withdrawn by a rollback.", release)
+            image = _tested_image(history, digest)
+            if isinstance(image, str):
+                return RegistryError(f"{short_digest(digest)} cannot be rolled back to: {image}.", advice)
+            images[history.row.id] = image
+        return Target(entry, found.manifest, images)
+
+    def _no_way_back(self) -> NoReturn:
+        current, hold = self.history.current, self._last_hold
+        if current and hold and current.digest in hold.withdrawn:
+            raise self._done_already(str(hold.to_index or hold.to))
+        raise ConfigError(f"{self.history.row.id} has no earlier image to go back to.", self.listing)
+
+    def _done_already(self, digest: str) -> ConfigError:
+        return ConfigError(
+            f"The rollback of {self.history.row.id} to {short_digest(digest)} is done already, so nothing was changed.",
+            f"To go further back, name an image with --to. {self.listing}",
+        )
 
 
-def _find(family: Sequence[History], typed: str) -> Entry:
-    errors = []
-    for history in family:
-        try:
-            return history.find(typed)
-        except ConfigError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _plan(family: Sequence[History], entry: Entry) -> RollbackPlan | KilnError:
-    """Or why not."""
-    index = entry.index if len(family) > 1 else None
-    name, advice = short_digest(index or entry.digest), "Name another with --to."
-    found = find_image(family[0].repositories, index or entry.digest)
-    if found is None:
-        return RegistryError(f"{name} cannot come back: the registry no longer has it.", advice)
-    digests = found.manifest.platforms if index else {found.config.platform: entry.digest}
-    if digests.keys() != {history.row.platform for history in family}:
-        return ConfigError(f"{name} cannot come back: it has other platforms than the table.", advice)
-    rows = []
-    for history in family:
-        digest = digests[history.row.platform]
-        if digest in history.withdrawn:
-            release = f"To publish it again, first run `torchkiln rollback --only {history.row.id} --release`."
-            return ConfigError(f"{short_digest(digest)} was withdrawn by a rollback.", release)
-        plan = _row_plan(history, digest, index)
-        if isinstance(plan, str):
-            return RegistryError(f"{short_digest(digest)} cannot come back: {plan}.", advice)
-        if untrue := _untrue_tags(plan):
-            return _OtherVersions(
-                f"{short_digest(digest)} cannot come back: it is not what the row now asks for, "
-                f"and never had the tag {listed(untrue)}.",
-                "Give the row that image's versions and flavor again, and then name it with --to.",
-            )
-        rows.append(plan)
-    return RollbackPlan(found.manifest, rows)
-
-
-def _untrue_tags(plan: RowPlan) -> list[str]:
-    history = plan.history
-    if any(could_be_of(history.row, plan.image, passed) for passed in plan.receipt.passes):
-        return []
-    had = {tag for entry in history.entries if entry.digest == plan.to.digest for tag in entry.tags}
-    return [tag for tag in history.row_tags.moving if tag not in had]
-
-
-def _row_plan(history: History, digest: str, index: str | None) -> RowPlan | str:
-    image = find_image(history.repositories, digest)
+def _tested_image(history: History, digest: str) -> RowImage | str:
+    """Return the image with its receipt, or else what is wrong with it."""
+    image = history.records.find_image(digest)
     if image is None:
         return "the registry no longer has it"
     if not all(retrying(partial(image.repository.has_blob, blob["digest"])) for blob in image.manifest.blobs):
         return f"{image.repository.name} has lost a layer of it"
-    config = str(image.manifest.config_digest)
-    receipt = merged(fetch_receipt(repository, config) or Receipt() for repository in history.repositories)
+    receipt = stored_receipt(history.records.sources, image.manifest)
     if not receipt.passes:
         return "it has since failed a gate" if receipt.failed_at else "it has no receipt"
-
-    best = max(receipt.passes, key=lambda each: each.is_complete)
-    held = {*history.moving.values(), *([history.current.tagged_digest] if history.current else [])}
-    replaced = {entry.digest: entry for entry in history.entries if entry.tagged_digest in held}
-    withdrawn = [entry for entry in replaced.values() if entry.digest != digest]
-    return RowPlan(history, entry_for(history.row.id, image, best, (), index), image, receipt, withdrawn)
+    return RowImage(history.row, image, receipt, receipt.last_pass)

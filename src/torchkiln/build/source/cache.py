@@ -61,6 +61,11 @@ def keep_wheel(key: str, wheel: Path) -> Path:
     return kept
 
 
+def forget_wheel(wheel: Path) -> None:
+    """Remove one that `find_wheel` gave. The caller holds its lock."""
+    remove_folder(wheel.parent)
+
+
 def remove_wheels(unused_days: float) -> int:
     """Those that no run has taken for so long. Counts them."""
     removed = 0

@@ -13,6 +13,7 @@ from torchkiln.build.bases import Base
 from torchkiln.build.build import Build, private_folder
 from torchkiln.build.command import local_name, prepare, run_build, write_file
 from torchkiln.build.image_locks import turn
+from torchkiln.build.labels import STAND_IN
 from torchkiln.build.source import stages
 from torchkiln.build.source.cache import keep_wheel
 from torchkiln.build.source.failures import compile_failure
@@ -22,7 +23,9 @@ from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.build.store import Store
 from torchkiln.compat.source_packages import needs_of
 from torchkiln.engine import buildx
+from torchkiln.engine.client import Engine
 from torchkiln.engine.emulation import require_builder_runs
+from torchkiln.engine.images import pulled_config
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.layers.settings import engine_makes_layers
@@ -33,7 +36,7 @@ from torchkiln.masking import mask
 from torchkiln.matrix.requirements import plain_name
 from torchkiln.progress import Step
 from torchkiln.retry import retrying
-from torchkiln.row import Startup
+from torchkiln.row import Row, Startup
 from torchkiln.wording import count, size_text
 
 TOOLKIT_ADVICE = "Set `toolkit` to an image that has CUDA {cuda}'s nvcc in /usr/local/cuda."
@@ -58,6 +61,11 @@ def tools_spec(spec: BuildSpec) -> BuildSpec:
     shared |= {pin for wheel in spec.wheels for pin in wheel.pins if pin.variant}  # only a layer can take these
     tools = build_spec(bare, Lock({}, tuple(sorted(shared, key=lambda pin: pin.name))))
     return replace(tools, parts={**tools.parts, "compiles for": spec.recipe})  # so that it is no row's image
+
+
+def compiles_on_stand_in(engine: Engine, row: Row, find_base: Callable[[str], Base]) -> bool:
+    """Return whether the row's wheels would be compiled on one of the sandbox's stand-in bases. This pulls the base."""
+    return STAND_IN in pulled_config(engine, find_base(compile_base(row)).reference, row.platform).labels
 
 
 class Compiler:
@@ -140,6 +148,9 @@ class Compiler:
 
     def _settings(self, wheel: WheelSpec) -> dict[str, object]:
         row, package = self._row, wheel.package
+        stamp: dict[str, object] = {"key": wheel.key, "torch": row.torch, "cuda": row.cuda, "kernels": wheel.kernels}
+        if compiles_on_stand_in(self._engine, row, self._find_base):
+            stamp["stand_in"] = True
         return {
             "cuda": row.target.cuda,
             "env": wheel.env,
@@ -147,7 +158,7 @@ class Compiler:
             "gb_per_job": needs_of(wheel.name).gb_per_job,
             "is_archive": package.kind in ("index", "archive"),
             "subdirectory": package.subdirectory,
-            "stamp": {"key": wheel.key, "torch": row.torch, "cuda": row.cuda, "kernels": wheel.kernels},
+            "stamp": stamp,
         }
 
     def _run(self, text: str, folder: Path, step: Step) -> Path:

@@ -59,7 +59,7 @@ def _wheel_spec(row: Row, lock: Lock, package: SourcePackage, source: Source, ar
     inputs = {
         "format": FORMAT,
         "source": [package.name, source.hash, package.subdirectory],
-        "pins": sorted(_release(pin) for pin in pins if pin.name in source.shaped_by),
+        "pins": sorted(release_of(pin) for pin in pins if pin.name in source.shaped_by),
         "build_requires": sorted(package.build_requires),
         "env": {name: value for name, value in env.items() if name not in ONLY_FOR_SPEED},
         "entry": [sorted(package.apt), kernels, package.network, package.config_settings],
@@ -82,8 +82,8 @@ def _usual_env(row: Row, package: SourcePackage, source: Source, pins: tuple[Pin
     return env
 
 
-def _release(pin: Pin) -> list[str]:
-    """Not its hashes, which grow as a release gains wheels for other Pythons. Only a URL's file can change."""
+def release_of(pin: Pin) -> list[str]:
+    """Identify a release without its hashes, which grow as it gains wheels. Only a URL's file can change."""
     return [pin.name, pin.hashes[0] if "://" in pin.version else pin.version, pin.variant or ""]
 
 

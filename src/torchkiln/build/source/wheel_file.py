@@ -20,10 +20,21 @@ from torchkiln.wording import listed
 STAMP = "torchkiln.json"  # in its .dist-info, for the gate
 
 
-def key_in(path: Path) -> str | None:
+def stamp_of(path: Path) -> dict[str, object]:
+    """Return what the wheel says that it was compiled for. That is empty for a file that torchkiln did not compile."""
     with suppress(*ZIP_ERRORS, LookupError, TypeError):
-        return str(json.loads(_dist_info_file(path, STAMP))["key"])
-    return None
+        return dict(json.loads(_dist_info_file(path, STAMP)))
+    return {}
+
+
+def is_from_stand_in(path: Path) -> bool:
+    return bool(stamp_of(path).get("stand_in"))
+
+
+def is_whole(path: Path) -> bool:
+    with suppress(*ZIP_ERRORS), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def check_requirements(spec: BuildSpec, wheel: WheelSpec, path: Path) -> None:

@@ -10,7 +10,7 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import markdown
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
-from torchkiln.upkeep.questions import difference_in
+from torchkiln.upkeep.queries import difference_in
 
 
 def show_diff(

@@ -14,6 +14,7 @@ from torchkiln.lock.file import current_lock
 from torchkiln.pipeline.results import exit_code
 from torchkiln.pipeline.services import SANDBOX_LABEL, Services
 from torchkiln.progress import Progress
+from torchkiln.records.privacy import require_no_public_creation
 from torchkiln.row import Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
 from torchkiln.runners.docker.runner import DockerRunner
@@ -42,6 +43,10 @@ def examine(terminal: Terminal, read_rows: Callable[[], Sequence[Row]]) -> int:
         names = [name for row in rows if not row.embedded for name in (*row.repositories, row.staging) if name]
         for name in dict.fromkeys(names):
             with doctor.checking("registry"):
+                doctor.registry(name)
+        for name in dict.fromkeys(name for row in rows if not row.embedded for name in row.records):
+            with doctor.checking("registry"):
+                require_no_public_creation(doctor.services.repository(name))
                 doctor.registry(name)
     rows_by_runner: dict[Hashable, list[Row]] = {}
     for row in rows:

@@ -8,9 +8,9 @@ from functools import partial
 from torchkiln.cli.documents import Document, hold_document, pass_document
 from torchkiln.cli.each_row import ask_each, histories_of, report_errors
 from torchkiln.cli.terminal import Terminal
+from torchkiln.matrix.templates import SHORT_SHA
 from torchkiln.oci.manifest import short_digest
-from torchkiln.pipeline.checkout import SHORT_SHA
-from torchkiln.pipeline.records import Entry
+from torchkiln.records.entries import Entry
 from torchkiln.row import Row
 from torchkiln.upkeep.history import Histories, History, collapsed
 from torchkiln.wording import size_text

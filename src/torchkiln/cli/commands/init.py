@@ -25,6 +25,8 @@ VERSIONS = """\
 
 # With no repository, images go to a registry on this machine.
 # repository = "ghcr.io/you/pytorch"
+# torchkiln's own tags go here, so that the repository lists only yours. On Docker Hub, create it first.
+records = "{repository}-records"
 packages = ["torchvision"]
 max_age = 30
 

@@ -68,12 +68,18 @@ def _with_defaults(rows: Sequence[Row], all_rows: Sequence[Row]) -> Sequence[Row
     lacks_staging = needs_default_staging(all_rows)
     if default and all(row.embedded for row in all_rows):
         _export("TORCHKILN_REPOSITORY", default)
-        rows = all_rows = [replace(row, repositories=(default,), embedded=False) for row in rows]
+        rows = all_rows = [_published_to(default, row) for row in rows]
     is_old_workflow = not os.environ.get(LOGINS_VARIABLE, "").strip()
     if lacks_staging and (staging := default_staging(all_rows, default, is_old_workflow=is_old_workflow)):
         _export("TORCHKILN_STAGING", staging)
         rows = [replace(row, staging=staging) for row in rows]
     return rows
+
+
+def _published_to(repository: str, row: Row) -> Row:
+    """Put the repository in place of the embedded one, in the name of the row's records too."""
+    records = tuple(name.replace(row.repositories[0], repository) for name in row.records)
+    return replace(row, repositories=(repository,), records=records, embedded=False)
 
 
 def _export(variable: str, repository: str) -> None:

@@ -10,12 +10,12 @@ from torchkiln.cli.steps import ShownProgress
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.oci.manifest import short_digest
-from torchkiln.pipeline.holds import present_spec
 from torchkiln.pipeline.results import exit_code
+from torchkiln.records.holds import Hold, release_hold
 from torchkiln.row import Row
-from torchkiln.upkeep.history import Histories
-from torchkiln.upkeep.rollback import Moves, release, roll_back
-from torchkiln.upkeep.rollback_plan import RollbackPlan, RowPlan, plan_rollback, with_own_holds
+from torchkiln.upkeep.history import Histories, is_held_by, present_spec
+from torchkiln.upkeep.rollback import Moves, roll_back
+from torchkiln.upkeep.rollback_plan import RollbackPlan, plan_rollback
 from torchkiln.wording import listed
 
 
@@ -64,6 +64,7 @@ def roll_rows_back(
             outcome.error = error
             terminal.error(error, title=title, indent=2)
         finally:
+            histories.forget_holds()
             for line in move_lines(outcome.moves.moved, outcome.moves.maybe_moved):
                 terminal.say((line, "dim"), indent=2)
             documents += [_document(outcome, row) for row in outcome.rows]
@@ -84,64 +85,73 @@ def _roll_back(
 ) -> None:
     progress = ShownProgress(terminal)
     plan = outcome.plan = plan_rollback(histories, outcome.named, outcome.others, to, progress)
-    image = f"{short_digest(plan.manifest.digest)}, built on {plan.rows[0].to.at:%Y-%m-%d}"
-    for each in plan.rows:
-        if tested := each.to.tested:
+    image = short_digest(plan.target.manifest.digest)
+    for each in plan.target.images.values():
+        if tested := each.passed:
             say = progress.note if tested.is_complete else progress.warn
-            say(f"{short_digest(each.to.digest)} passed the gate ({tested.summary}).")
+            say(f"{short_digest(each.image.manifest.digest)} passed the gate ({tested.summary}).")
+    for tag, target in plan.moves.items():
+        if target.manifest != plan.target.manifest:
+            progress.note(f"The tag {tag} goes to {short_digest(target.manifest.digest)}, its own previous image.")
+    for tag in _staying(plan):
+        progress.warn(f"{tag} stays on the withdrawn image, because it has no earlier one of its own to go back to.")
     if plan.is_done:
         terminal.say(("✓ ", "green"), f"The row is on {image}, already.", indent=2)
     elif dry_run:
-        withdrawn = [short_digest(entry.digest) for each in plan.rows for entry in each.withdrawn]
+        withdrawn = [short_digest(entry.digest) for entries in plan.withdrawn.values() for entry in entries]
         terminal.say(f"Would go back to {image}, and withdraw {listed(withdrawn or ['nothing'])}.", indent=2)
     else:
         progress.note(f"{'Finishing the rollback' if plan.unfinished else 'Going back'} to {image}.")
-        roll_back(plan, reason, outcome.moves, progress)
-        if held := next((each.history.row for each in plan.rows if _is_held_here(each)), None):
+        holds = [*plan.family[0].every_hold, *roll_back(plan, reason, outcome.moves, progress)]
+        if held := next((row for row in outcome.rows if _holds_on_checkout(row, holds)), None):
             terminal.say(f"Held until the row changes, or `torchkiln rollback --only {held.id} --release`.", indent=2)
         else:
-            progress.warn("This checkout's recipe is not the withdrawn one, so `push-all` here would still publish.")
+            progress.warn("This checkout is not what was withdrawn, so `push-all` here would still publish.")
 
 
-def _present_recipe(row: Row) -> str | None:
+def _staying(plan: RollbackPlan) -> list[str]:
+    return [tag for tag in plan.family[0].tagged if tag.rpartition(":")[2] in plan.stays]
+
+
+def _holds_on_checkout(row: Row, holds: Sequence[Hold]) -> list[Hold]:
     try:
         spec = present_spec(row)
     except KilnError:  # a checkout that is broken must not stand in a rollback's way
-        return None
-    return spec.recipe if spec else None
-
-
-def _is_held_here(plan: RowPlan) -> bool:
-    held = {entry.recipe for entry in plan.withdrawn} | {hold.recipe for hold in plan.history.holds}
-    return _present_recipe(plan.history.row) in held
+        return []
+    return [hold for hold in holds if spec and is_held_by(spec, hold)]
 
 
 def _release(terminal: Terminal, histories: Histories, outcome: _Outcome, dry_run: bool) -> None:
-    own = [with_own_holds(histories.of(row), _present_recipe(row)) for row in outcome.rows]
-    held = [history for history in own if history.holds]
-    for history in held:
+    for history in map(histories.of, outcome.rows):
+        row = history.row
+        holds = {hold.key: hold for hold in (*history.holds, *_holds_on_checkout(row, history.every_hold))}.values()
+        if not holds:
+            continue
         if not dry_run:
-            release(history)
-        digests = outcome.released[history.row.id] = sorted(history.withdrawn)
-        names = ", ".join(map(short_digest, digests)) or history.row.id
+            for hold in holds:
+                release_hold(history.records, hold)
+        digests = outcome.released[row.id] = sorted({digest for hold in holds for digest in hold.withdrawn})
+        names = ", ".join(map(short_digest, digests)) or row.id
         terminal.say(
             f"{'Would release' if dry_run else 'Released'} {names}, for `push-all` to publish again.", indent=2
         )
-    if not held:
+    if not outcome.released:
         terminal.say("There is no hold.", indent=2)
 
 
 def _document(outcome: _Outcome, row: Row) -> Document:
-    plan = next((each for each in outcome.plan.rows if each.to.row == row.id), None) if outcome.plan else None
+    plan = outcome.plan
+    image = plan.target.images[row.id] if plan else None
     return {
         "id": row.id,
         "ok": outcome.error is None,
-        "digest": plan.to.digest if plan else None,
-        "index": plan.to.index if plan else None,
-        "tested": pass_document(plan.to.tested if plan else None),
-        "withdrawn": [entry.digest for entry in plan.withdrawn] if plan else [],
+        "digest": image.image.manifest.digest if image else None,
+        "index": plan.target.manifest.digest if plan and plan.target.manifest.platforms else None,
+        "tested": pass_document(image.passed if image else None),
+        "withdrawn": [entry.digest for entry in plan.withdrawn[row.id]] if plan else [],
         "released": outcome.released.get(row.id, []),
         "moved": outcome.moves.moved,
         "maybe_moved": outcome.moves.maybe_moved,
+        "stayed": _staying(plan) if plan else [],
         "error": error_document(outcome.error),
     }

@@ -14,6 +14,7 @@ from torchkiln.pipeline import run as pipeline
 from torchkiln.pipeline.results import Options, Reporter, Result, exit_code
 from torchkiln.pipeline.siblings import awaiting_text
 from torchkiln.progress import Progress
+from torchkiln.records.holds import release_advice
 from torchkiln.row import Row
 from torchkiln.target import AMD64
 
@@ -67,7 +68,7 @@ class _Reporter(Reporter):
         if result.error:
             terminal.error(result.error, title=result.row.id, indent=2)
         elif result.hold:
-            progress.warn(f"Held, as {result.reason}. {result.hold.advice}")
+            progress.warn(f"Held, as {result.reason}. {release_advice(result.row.id)}")
         elif self.options.dry_run or result.action == "nothing":
             tested = f" ({result.passed.summary})" if result.passed else ""
             terminal.say(prefix, ("✓ ", "green"), _outcome(result, self.options) + tested)

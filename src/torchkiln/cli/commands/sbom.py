@@ -9,7 +9,7 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import markdown_table
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
-from torchkiln.upkeep.questions import Holding, holdings_in, package_pattern, sbom_in
+from torchkiln.upkeep.queries import Holding, holdings_in, package_pattern, sbom_in
 from torchkiln.wording import count
 
 HEADER = ("Row", "Digest", "State", "Package", "Version", "Tags")

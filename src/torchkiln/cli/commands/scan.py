@@ -12,7 +12,7 @@ from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
 from torchkiln.sbom.remedies import Remedy
 from torchkiln.sbom.scanners import LEVELS, Vulnerability, find_scanner
-from torchkiln.upkeep.questions import Scanned, scan_in
+from torchkiln.upkeep.queries import Scanned, scan_in
 from torchkiln.wording import count, listed, quoted
 
 HEADER = ("Severity", "Id", "Package", "Version", "Fixed in", "Fix")

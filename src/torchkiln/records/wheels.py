@@ -9,7 +9,8 @@ from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
-from torchkiln.build.source.wheel_file import key_in
+from torchkiln.build.source.wheel_file import is_whole, stamp_of
+from torchkiln.errors import RegistryError
 from torchkiln.layers.deflate import CHUNK, Gzip
 from torchkiln.layers.image import LayeredImage
 from torchkiln.layers.tar import END, FIXED_TIME, Layer, header, padding
@@ -18,21 +19,29 @@ from torchkiln.oci.pulling import download_layout
 from torchkiln.oci.registry import Repository
 from torchkiln.oci.upload import Upload
 from torchkiln.progress import Step
+from torchkiln.records.kinds import WHEEL
 from torchkiln.retry import retrying
 
 WHEEL_NAME = re.compile(r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl", re.ASCII)
 
 
 class DamagedWheel(Exception):
-    """The tag holds something else."""
-
-
-def wheel_tag(key: str) -> str:
-    return f"torchkiln-wheel-{key}"
+    """The tag holds something else, or the registry has lost or damaged a part of the wheel."""
 
 
 def download_wheel(repository: Repository, key: str, folder: Path, step: Step) -> Path:
-    manifest = repository.manifest(wheel_tag(key))
+    try:
+        return _download(repository, key, folder, step)
+    except RegistryError as error:
+        WHEEL.exists(repository, key)  # which raises if the registry is at fault, and not this one wheel
+        raise DamagedWheel from error
+
+
+def _download(repository: Repository, key: str, folder: Path, step: Step) -> Path:
+    versions = WHEEL.read(repository, key)
+    if not versions:
+        raise DamagedWheel
+    manifest = versions[-1]
     if len(manifest.blobs) != 2:
         raise DamagedWheel
     download_layout(repository, manifest, folder, lambda done: step.advance(done, manifest.size))
@@ -46,7 +55,7 @@ def download_wheel(repository: Repository, key: str, folder: Path, step: Step) -
                 shutil.copyfileobj(content, file)
     except (tarfile.TarError, zlib.error, EOFError):
         raise DamagedWheel from None
-    if key_in(folder / entry.name) != key:
+    if stamp_of(folder / entry.name).get("key") != key or not is_whole(folder / entry.name):
         raise DamagedWheel
     return folder / entry.name
 
@@ -63,7 +72,7 @@ def upload_wheel(repository: Repository, key: str, wheel: Path, folder: Path, st
     }
     image = LayeredImage.of(json.dumps(config).encode(), [layer], OCI_MANIFEST)
     repository.put_blob(image.config)
-    repository.put_manifest(wheel_tag(key), image.manifest)
+    WHEEL.write(repository, key, image.manifest)
 
 
 def _write_layer(wheel: Path, path: Path) -> Layer:

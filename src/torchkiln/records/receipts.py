@@ -6,27 +6,19 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from pydantic import (
-    AwareDatetime,
-    BaseModel,
-    ConfigDict,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    model_serializer,
-)
+from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
 from torchkiln.errors import ConfigError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.gate.gate import Verdict
 from torchkiln.gate.inspection import Contents
-from torchkiln.oci.one_file import download_json, upload_file
+from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.registry import Repository
-from torchkiln.oci.series import read_series, write_series
+from torchkiln.records.kinds import RECEIPT, short
 from torchkiln.wording import NOT_ON_GPU
 
 FORMAT = 1
-FILE_NAME = "receipt.json"
 EARLIEST = datetime(1970, 1, 1, tzinfo=timezone.utc)
 MOST_AHEAD = timedelta(days=100 * 365)  # of another machine's clock
 
@@ -45,11 +37,6 @@ class Pass(BaseModel):
     waived: tuple[str, ...] = ()
     not_run: tuple[str, ...] = ()
     runner: str | None = None  # None from a torchkiln that did not record it
-
-    @model_serializer(mode="wrap")
-    def _without_unknown_runner(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that an older torchkiln's pass is written back as it was."""
-        return {name: value for name, value in dump(self).items() if name != "runner" or value}
 
     @property
     def is_complete(self) -> bool:
@@ -71,6 +58,11 @@ class Receipt(BaseModel):
     @property
     def times(self) -> list[datetime]:
         return list(filter(None, [self.failed_at, *(entry.at for entry in self.passes)]))
+
+    @property
+    def last_pass(self) -> Pass | None:
+        """Return the latest pass of any gate, or the latest on a GPU if there is one."""
+        return max(self.passes, key=lambda each: (each.is_complete, each.at), default=None)
 
     def best(self, gate: str) -> Pass | None:
         return next((entry for entry in self.passes if entry.gate == gate), None)
@@ -127,18 +119,19 @@ def parse_receipt(document: Any, image: str) -> Receipt | None:
     return receipt if receipt.image == image and all(EARLIEST <= time <= latest for time in receipt.times) else None
 
 
-def receipt_tag(config_digest: str) -> str:
-    return f"torchkiln-receipt-{config_digest.partition(':')[2][:32]}"
-
-
 def fetch_receipt(repository: Repository, config_digest: str) -> Receipt | None:
-    """An empty receipt if the image has none there, and None if its last is damaged."""
+    """Return an empty receipt if the image has none there, and None if its last is damaged."""
     receipt: Receipt | None = Receipt()
-    for manifest in read_series(repository, receipt_tag(config_digest)):
-        found = parse_receipt(download_json(repository, manifest, FILE_NAME), config_digest)
+    for document in RECEIPT.read_files(repository, short(config_digest)):
+        found = parse_receipt(document, config_digest)
         # A damaged one may have held a failure, so those before it count for nothing either.
         receipt = found and merged([receipt or Receipt(), found]).model_copy(update={"image": config_digest})
     return receipt
+
+
+def stored_receipt(repositories: Iterable[Repository], image: Manifest) -> Receipt:
+    """Return what these repositories together say of an image."""
+    return merged(fetch_receipt(repository, str(image.config_digest)) or Receipt() for repository in repositories)
 
 
 def store_receipt(
@@ -148,8 +141,15 @@ def store_receipt(
     receipt = merged([stored or Receipt(), receipt]).model_copy(update={"image": config_digest})
     if receipt == stored or (only_to_update and stored == Receipt()):
         return
-    packed = upload_file(repository, FILE_NAME, receipt.model_dump_json(indent=1))
-    write_series(repository, receipt_tag(config_digest), lambda tag: repository.put_manifest(tag, packed))
+    RECEIPT.write_file(repository, short(config_digest), receipt.model_dump_json(indent=1))
+
+
+def merge_receipt(source: Repository, target: Repository, key: str) -> None:
+    """Add what one repository's receipt says to the other's."""
+    for document in RECEIPT.read_files(source, key)[-1:]:
+        image = document.get("image") if isinstance(document, dict) else None
+        if isinstance(image, str) and short(image) == key and (receipt := fetch_receipt(source, image)):
+            store_receipt(target, image, receipt)
 
 
 def local_receipt(image_id: str) -> Receipt:

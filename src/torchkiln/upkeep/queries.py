@@ -11,13 +11,13 @@ from torchkiln.errors import ConfigError, RegistryError
 from torchkiln.lock.file import current_lock
 from torchkiln.oci.manifest import short_digest
 from torchkiln.pipeline.differences import Described, Difference, compare
-from torchkiln.pipeline.recording import describe, find_image
-from torchkiln.pipeline.records import Entry
-from torchkiln.pipeline.sboms import fetch_sbom
+from torchkiln.pipeline.recording import describe
+from torchkiln.records.catalog import parallel_map
+from torchkiln.records.entries import Entry
+from torchkiln.records.sboms import fetch_sbom
 from torchkiln.sbom.packages import Package, packages_in
 from torchkiln.sbom.remedies import Remedy, remedy
 from torchkiln.sbom.scanners import Vulnerability, scan
-from torchkiln.upkeep.catalog import side_by_side
 from torchkiln.upkeep.history import Histories, History
 from torchkiln.wording import quoted
 
@@ -38,7 +38,7 @@ class Scanned:
 
 def difference_in(history: History, old: str, new: str) -> Difference | None:
     """By default `new` is the current image, and `old` the one before `new`. None if there is no such pair."""
-    entries = history.under_its_tags
+    entries = history.own
     later = history.find(new) if new else history.current or next(reversed(entries), None)
     if later is None:
         return None
@@ -52,7 +52,7 @@ def sbom_in(history: History, image: str) -> tuple[str, bytes]:
     entry = history.find(image) if image else history.current
     if entry is None:
         raise ConfigError(f"No image of {history.row.id} is published.", "Run `torchkiln push-all` first.")
-    sbom = fetch_sbom(history.repositories, entry.digest)
+    sbom = fetch_sbom(history.records, entry.digest)
     if sbom is None:
         raise RegistryError(
             f"The image {short_digest(entry.digest)} of {history.row.id} has no SBOM.",
@@ -72,12 +72,12 @@ def holdings_in(histories: Histories, history: History, pattern: str) -> list[Ho
     current = history.current
 
     def holding(digest: str) -> Holding:
-        sbom = fetch_sbom(history.repositories, digest)
+        sbom = fetch_sbom(history.records, digest)
         packages = [each for each in packages_in(sbom) or () if _is_called(each, pattern)] if sbom else None
         return Holding(digest, current is not None and digest == current.digest, history.tags_of(digest), packages)
 
     digests = dict.fromkeys(entry.digest for entry in reversed(history.entries))
-    return side_by_side(holding, [digest for digest in digests if histories.exists(history, digest)])
+    return parallel_map(holding, [digest for digest in digests if histories.exists(history, digest)])
 
 
 def scan_in(history: History, scanner: str, image: str) -> Scanned | None:
@@ -91,11 +91,11 @@ def scan_in(history: History, scanner: str, image: str) -> Scanned | None:
 
 
 def _described(history: History, entry: Entry) -> Described:
-    image = find_image(history.repositories, entry.digest)
+    image = history.records.find_image(entry.digest)
     if image is None:
         advice = f"Name another with --from or --to. `torchkiln history --only {history.row.id}` lists them."
         raise RegistryError(f"The registry no longer has {short_digest(entry.digest)}.", advice)
-    return describe(history.repositories, image, entry.tested)
+    return describe(history.records, image, entry.tested)
 
 
 def _is_called(package: Package, pattern: str) -> bool:

@@ -1,0 +1,140 @@
+"""Gathers all that `decide` needs to know about a row. It builds, tests and publishes nothing."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from torchkiln.build.choices import choices_of
+from torchkiln.build.labels import hold_key
+from torchkiln.build.legacy_recipe import legacy_recipe
+from torchkiln.build.spec import BuildSpec, build_spec
+from torchkiln.build.store import Store
+from torchkiln.gate.identity import gate_id
+from torchkiln.lock.file import current_lock
+from torchkiln.matrix.suite import with_test_pins
+from torchkiln.oci.registry import Repository
+from torchkiln.pipeline.decide import Held, Observation
+from torchkiln.pipeline.inventory import Image, Inventory, image_in_registry, take_inventory
+from torchkiln.pipeline.results import Options
+from torchkiln.pipeline.siblings import Sibling, Wanted
+from torchkiln.progress import Progress
+from torchkiln.records.holds import Hold, find_holds, find_legacy_holds
+from torchkiln.records.kinds import WORKING, short
+from torchkiln.records.signatures import is_unsigned
+from torchkiln.records.store import Records
+from torchkiln.records.tag_history import RowTags
+from torchkiln.row import Row
+
+
+def observe(
+    spec: BuildSpec,
+    options: Options,
+    *,
+    gate: str,
+    bases: Mapping[str, str] | None,
+    records: Records,
+    staging: Repository | None,
+    store: Store | None,
+    fixed_tags: Collection[str],
+    progress: Progress,
+    is_thorough: bool = False,
+) -> Observation:
+    """Look at the registries and the engine. `is_thorough` looks for every hold even if no tag could move."""
+    row = spec.row
+    inventory = take_inventory(spec, bases, records, staging, store, progress)
+    is_settled = len(inventory.current) == 1 and not inventory.behind(inventory.current[0])
+    if is_settled and not (options.force or is_thorough):  # the usual case, in which one request is enough
+        holds = find_holds(records, [hold_key(inventory.current[0].config.labels)])
+    else:
+        holds = holds_on(spec, records, inventory.current)
+    applying = _applying(holds, row, inventory)
+    held = _held(applying[0], row, inventory, records) if applying else None
+    seen = Observation(inventory, gate, held, [hold for hold in holds if hold not in applying], fixed_tags)
+    if options.goal != "publish":
+        return seen
+
+    images = [held.image] if held else inventory.tags.values()
+    unsigned = {digest for digest in _digests(images) if _lacks_signature(row, records, inventory, digest)}
+    siblings = [] if held else observe_siblings(row, records, require_gpu=options.require_gpu)
+    placed = _placed(spec, records) if siblings else set()
+    return replace(seen, unsigned=unsigned, siblings=siblings, placed=placed)
+
+
+def holds_on(spec: BuildSpec, records: Records, images: Iterable[Image]) -> list[Hold]:
+    """Return the holds on what the checkout would build, and on these images of it, whichever row they came from."""
+    if not records.published:
+        return []
+    old_recipe = legacy_recipe(spec)
+    holds = find_holds(records, [choices_of(spec), old_recipe, *(hold_key(each.config.labels) for each in images)])
+    return holds + find_legacy_holds(records, [old_recipe, spec.recipe], spec.row.id)
+
+
+def observe_siblings(row: Row, records: Records, *, require_gpu: bool) -> list[Sibling]:
+    """Return the images of the rows that share this one's tags, as the checkout has their recipes."""
+    return [_sibling(each, records, require_gpu) for each in row.siblings] if records.published else []
+
+
+def _sibling(row: Row, records: Records, require_gpu: bool) -> Sibling:
+    lock = current_lock(row)
+    if row.has_lock and lock is None:
+        return Sibling(row, obstacle=f"locks/{row.id}.txt is missing here, or out of date")
+    # Every image of the recipe counts here. `choose_sibling` judges their bases and their age.
+    spec = build_spec(replace(row, max_age=None), lock)
+    inventory = take_inventory(spec, {}, records, None, None, Progress())
+    if holds := _applying(holds_on(spec, records, inventory.current), row, inventory):
+        return Sibling(row, obstacle=f"it is held, as {holds[0].summary}")
+    gate = gate_id(with_test_pins(row).claims)
+    wanted = Wanted(spec.recipe, gate, row.max_age, require_gpu and not row.allow_cpu, datetime.now(timezone.utc))
+    return Sibling(row, inventory, wanted)
+
+
+def _applying(holds: list[Hold], row: Row, inventory: Inventory) -> list[Hold]:
+    """Leave out the hold of another row or branch, if all of this row's tags have the same contents already."""
+    if not holds:
+        return []
+    row_tags, images = RowTags(row), list(inventory.tags.values())
+
+    def is_published(hold: Hold) -> bool:
+        return all(each and (each in inventory.current or _is_held_by(hold, each)) for each in images)
+
+    return [hold for hold in holds if hold.is_about(row_tags) or not is_published(hold)]
+
+
+def _is_held_by(hold: Hold, image: Image) -> bool:
+    return short(hold_key(image.config.labels)) == hold.subject
+
+
+def _held(hold: Hold, row: Row, inventory: Inventory, records: Records) -> Held:
+    moving = RowTags(row).moving
+    images = {tag: image for tag, image in inventory.tags.items() if image and _name_of(tag) in moving}
+    withdrawn = [tag for tag, image in images.items() if image.digest in hold.withdrawn]
+    unmoved = [tag for tag in withdrawn if hold.moves_tag(_name_of(tag))]
+    image = min(images.values(), key=lambda each: each.digest in hold.withdrawn, default=None)
+    if image is None and hold.to and (remote := records.find_image(hold.to)):
+        image = image_in_registry(remote, records, None, Progress())
+    return Held(hold, image, unmoved)
+
+
+def _lacks_signature(row: Row, records: Records, inventory: Inventory, digest: str) -> bool:
+    return any(is_unsigned(row, records, each) for each in (digest, *inventory.indexes_of(digest)))
+
+
+def _placed(spec: BuildSpec, records: Records) -> set[str]:
+    """Return the digests of the row's images that its siblings' runs will find in every repository."""
+    found = [
+        {
+            manifest.digest
+            for source in records.sources_of(each)
+            for manifest in WORKING.read(source, short(spec.recipe))
+        }
+        for each in records.published
+    ]
+    return set.intersection(*found)
+
+
+def _digests(images: Iterable[Image | None]) -> set[str]:
+    return {image.digest for image in images if image and image.digest}
+
+
+def _name_of(tag: str) -> str:
+    return tag.rpartition(":")[2]

@@ -1,0 +1,90 @@
+"""Moves the records that were written before `records` was set out of the published repositories."""
+
+from collections.abc import Sequence
+
+from torchkiln.errors import RegistryError
+from torchkiln.oci.connection import Refused
+from torchkiln.oci.one_file import upload_file
+from torchkiln.oci.registry import Repository
+from torchkiln.progress import Progress
+from torchkiln.records.catalog import parallel_map
+from torchkiln.records.holds import read_hold, write_hold
+from torchkiln.records.kinds import HISTORY, HOLD, RECEIPT, REFERRERS, STAGED, parse_tag
+from torchkiln.records.receipts import merge_receipt
+from torchkiln.records.store import Records
+
+
+def old_tags(records: Records, published: Repository) -> list[str]:
+    """Return the tags of a published repository that belong in its home."""
+    if not records.is_separate:
+        return []
+    parsed = {tag: parse_tag(tag) for tag in records.catalog.tags(published)}
+    return sorted(tag for tag, record in parsed.items() if record and record.kind not in (REFERRERS, STAGED))
+
+
+def copy_old_records(records: Records, progress: Progress) -> None:
+    """Copy what each home lacks, so that a retention rule can no longer take it. Until then it is read where it is."""
+    for published in records.published:
+        try:
+            _copy_missing(records, published, progress)
+        except RegistryError as error:
+            progress.warn(f"The records in {published.name} are not all copied yet. {error.message}")
+
+
+def remove_old_tags(records: Records, published: Repository, tags: Sequence[str]) -> list[str]:
+    """Remove those of these tags that the home has too, and return them. No image and no referrer is deleted."""
+    home = records.home_of[published]
+    present = {tag.lower() for tag in home.tags()}
+    copied = {tag: record for tag in tags if tag.lower() in present and (record := parse_tag(tag))}
+    for kind, key in {(record.kind, record.key) for record in copied.values()}:  # either copy may have changed since
+        if kind is RECEIPT:
+            merge_receipt(published, home, key)
+        elif kind is HOLD:
+            _merge_hold(published, home, key)
+
+    names_an_image = [tag for tag, record in copied.items() if record.kind.about in ("recipe", "image")]
+    for tag in copied.keys() - names_an_image:
+        if digest := published.digest_of_tag(tag):
+            published.delete_with_tags(digest, [tag])
+    if names_an_image:
+        _untag(published, names_an_image)
+    return list(copied)
+
+
+def _copy_missing(records: Records, published: Repository, progress: Progress) -> None:
+    home, tags = records.home_of[published], old_tags(records, published)
+    present = {tag.lower() for tag in records.catalog.tags(home)} if tags else set()
+    unread = set(records.catalog.unread(published)) if tags else set()
+    missing = [tag for tag in tags if tag.lower() not in present and tag not in unread]
+    if not missing:
+        return
+    records.check_push()
+    history = {tag.lower() for tag in missing if tag.startswith(HISTORY.prefix)}
+    others = [tag for tag in missing if tag.lower() not in history]
+    for tag, manifest in zip(others, parallel_map(published.tagged, others), strict=True):
+        try:
+            if manifest:
+                home.copy_contents(published, manifest)
+                home.put_once(tag, manifest)
+        except Refused as error:  # one that has lost a blob must not hold the rest back
+            progress.warn(f"{published.name}:{tag} is not copied. {error.message}")
+    for entry in records.catalog.entries(published):  # these are written anew, to say which repository they are of
+        if HISTORY.tag(entry.key) in history:
+            records.add_entry(entry, [home])
+    progress.note(f"Copied the records of {published.name} to {home.name}. `torchkiln gc --yes` removes the old tags.")
+
+
+def _merge_hold(source: Repository, target: Repository, key: str) -> None:
+    old, new = read_hold(source, key), read_hold(target, key)
+    if old and new and (old.at, old.released) > (new.at, new.released):
+        write_hold(target, old)
+
+
+def _untag(repository: Repository, tags: Sequence[str]) -> None:
+    """Move the tags to a throwaway manifest and delete that, because deleting a tag by name may take its image."""
+    throwaway = upload_file(repository, "moved.txt", "This record has moved to the repository for records.")
+    repository.put_manifest(throwaway.digest, throwaway)
+    repository.delete_manifest(throwaway.digest)  # so that a registry that deletes nothing says so before a tag moves
+    for tag in tags:
+        repository.put_manifest(tag, throwaway)
+    repository.delete_with_tags(throwaway.digest, tags)

@@ -1,0 +1,58 @@
+"""Keeps a repository for records, which holds every image, from being more public than the published ones."""
+
+import json
+from collections.abc import Sequence
+
+from torchkiln.errors import ConfigError
+from torchkiln.oci.connection import Denied, Refused
+from torchkiln.oci.references import is_on_docker_hub
+from torchkiln.oci.registry import Repository
+from torchkiln.records.kinds import MARKER
+
+KEY = "records"
+ABOUT = {"about": "torchkiln keeps its records here: earlier images, receipts, history, holds and cached wheels."}
+
+
+def require_no_exposure(home: Repository, published: Sequence[Repository]) -> None:
+    """Create the repository with a harmless file, and then try to read that file without a login."""
+    require_no_public_creation(home)
+    if not MARKER.exists(home, KEY):
+        MARKER.write_file(home, KEY, json.dumps(ABOUT))
+    if _is_public(home) and all(_is_private(repository, home) for repository in published):
+        raise ConfigError(
+            f"Anyone can read {home.name}, but {published[0].name} is private. No image was put there.",
+            f"Make {home.name} private, or name another repository in `records`.",
+        )
+
+
+def require_no_public_creation(home: Repository) -> None:
+    if is_on_docker_hub(home.name) and not _exists(home):
+        raise ConfigError(
+            f"{home.name} does not exist, and a push to Docker Hub would create it as a public repository.",
+            "Create it first: private, unless your images are public. If it exists but is empty, push any tag to it.",
+        )
+
+
+def _exists(repository: Repository) -> bool:
+    """Ask with the login. If that is denied too, Docker Hub and GHCR mean that there is no such repository."""
+    try:
+        return repository.exists()
+    except Denied:
+        return False
+
+
+def _is_public(home: Repository) -> bool:
+    try:
+        return MARKER.exists(Repository(home.connection.without_login()), KEY)
+    except Refused:
+        return False
+
+
+def _is_private(published: Repository, home: Repository) -> bool:
+    try:
+        is_visible = Repository(published.connection.without_login()).exists()
+    except Denied:
+        # A registry also denies a repository that is still to be made. Beside the home, it will be made as public.
+        is_beside_home = published.name.rpartition("/")[0] == home.name.rpartition("/")[0]
+        return _exists(published) or not is_beside_home
+    return not is_visible and _exists(published)

@@ -1,0 +1,83 @@
+"""Stores an image's SBOM, and the listing that it is made from."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln.errors import RegistryError
+from torchkiln.files import state_dir, write_atomically
+from torchkiln.oci.connection import Refused
+from torchkiln.oci.manifest import Manifest
+from torchkiln.oci.one_file import MAX_BYTES, download_file
+from torchkiln.oci.referrers import attach, is_detached, upload_artifact
+from torchkiln.oci.registry import Repository
+from torchkiln.progress import Progress
+from torchkiln.records.kinds import SBOM, short
+from torchkiln.records.store import Records
+from torchkiln.sbom.packages import packages_in
+
+MEDIA_TYPE = "application/vnd.cyclonedx+json"
+
+
+def fetch_sbom(records: Records, digest: str) -> bytes | None:
+    """Return the SBOM from the first repository that has a whole one."""
+    for source in records.sources:
+        for manifest in SBOM.read(source, short(digest)):
+            if len(manifest.blobs) == 2 and manifest.size <= MAX_BYTES:
+                is_artifact = MEDIA_TYPE.encode() in manifest.body
+                layer = manifest.blobs[1]["digest"]
+                sbom = source.blob(layer) if is_artifact else download_file(source, manifest, SBOM.file)
+                if sbom and packages_in(sbom) is not None:
+                    return sbom
+    return None
+
+
+def store_sbom(records: Records, image: Manifest, make: Callable[[], bytes | None], progress: Progress) -> None:
+    """Give the image its SBOM in each published repository that lacks it. `make` is called if none has one."""
+    lacking = [each for each in records.published if _lacks_sbom(each, records.home_of[each], image)]
+    sbom = (fetch_sbom(records, image.digest) or make()) if lacking else None
+    if sbom is None:
+        return
+    for repository in lacking:
+        home = records.home_of[repository]
+        try:
+            with suppress(Refused):  # once more, as the first runs in a repository all write one blob
+                attach_sbom(repository, home, image, sbom)
+                continue
+            attach_sbom(repository, home, image, sbom)
+        except RegistryError as error:  # a registry that takes only images must still get this one
+            progress.warn(f"The SBOM is not among the image's referrers in {repository.name}. {error.message}")
+            if not SBOM.exists(home, short(image.digest)):
+                SBOM.write_file(home, short(image.digest), sbom.decode())
+
+
+def attach_sbom(repository: Repository, home: Repository, image: Manifest, sbom: bytes) -> None:
+    """Attach the SBOM, and then tag it: registry:2 collects an untagged manifest even if an index lists it."""
+    artifact = upload_artifact(repository, image, MEDIA_TYPE, SBOM.file, sbom)
+    attach(repository, artifact)
+    if home is not repository:
+        home.copy_contents(repository, artifact)
+    SBOM.write(home, short(image.digest), artifact)
+
+
+def _lacks_sbom(repository: Repository, home: Repository, image: Manifest) -> bool:
+    if home is repository:
+        return not SBOM.exists(home, short(image.digest))
+    stored = SBOM.read(home, short(image.digest))
+    return not stored or is_detached(repository, stored[0])
+
+
+def save_listing(image_id: str, listing: Iterable[str]) -> None:
+    """Keep the listing for a later run that publishes on the strength of this machine's receipt."""
+    write_atomically(_listing_path(image_id), "\n".join(listing))
+
+
+def saved_listing(image_ids: Iterable[str]) -> list[str] | None:
+    for path in map(_listing_path, image_ids):
+        if path.exists():
+            return path.read_text("utf-8", "replace").splitlines()
+    return None
+
+
+def _listing_path(image_id: str) -> Path:
+    return state_dir("listings") / f"{''.join(filter(str.isalnum, short(image_id)))}.txt"

@@ -1,0 +1,104 @@
+"""Works out which images each tag has held, and which of those are a row's own. It reads no registry."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Literal
+
+from torchkiln.matrix.stamps import Stamps, sha_of
+from torchkiln.matrix.templates import SHORT_SHA
+from torchkiln.records.entries import Entry
+from torchkiln.row import Row
+
+Outcome = Literal["moved", "stayed", "missing"]
+
+
+class RowTags:
+    """Matches a row's tags of any day and any commit.
+
+    A tag names the date or the commit if it holds it, however the template came by it.
+    """
+
+    def __init__(self, row: Row) -> None:
+        commit = sha_of(row.root)
+        stamps = {commit: "[0-9a-f]{40,64}", commit[:SHORT_SHA]: "[0-9a-f]{7}"} if commit else {}
+        stamps[Stamps(row.root).get("date")] = "[0-9]{8}"
+        any_stamp = re.compile(f"({'|'.join(map(re.escape, stamps))})")
+
+        def pattern(names: Sequence[str]) -> re.Pattern[str]:
+            each = ("".join(stamps.get(part) or re.escape(part) for part in any_stamp.split(name)) for name in names)
+            return re.compile("|".join(each))
+
+        self.row = row
+        self.moving = [name for name in row.tag_names if not any_stamp.search(name)]
+        self._any, self._of_branch = pattern(row.tag_names), pattern(row.branch_tags)
+
+    def matches(self, tag: str) -> bool:
+        return bool(self._any.fullmatch(tag))
+
+    def overlaps(self, tags: Collection[str]) -> bool:
+        return any(map(self.matches, tags))
+
+    def names_branch(self, tags: Collection[str]) -> bool:
+        return any(map(self._of_branch.fullmatch, tags))
+
+    def count_foreign(self, entry: Entry) -> int:
+        """Count the entry's tags that this row does not have."""
+        return sum(not self.matches(tag) for tag in entry.tags)
+
+    def is_of_another(self, entry: Entry, other_rows: Collection[str] = ()) -> bool:
+        """Return whether another branch, or another row of the file, published the entry."""
+        if not self.count_foreign(entry):
+            return False
+        is_of_another_branch = bool(self.row.branch_tags) and not self.names_branch(entry.tags)
+        return is_of_another_branch or entry.row in other_rows
+
+    def owns(self, entry: Entry, other_rows: Collection[str] = ()) -> bool:
+        """Return whether the entry is this row's, whatever the row was called then."""
+        if not entry.tags:
+            return entry.row == self.row.id
+        return self.overlaps(entry.tags) and not self.is_of_another(entry, other_rows)
+
+
+def confirmed(entries: Sequence[Entry], live: Mapping[str, Collection[str]]) -> list[Entry]:
+    """Take out of each entry the tags that never moved, because its run was killed, refused or overtaken.
+
+    The entries are of one platform, the oldest first. `live` has the digests that some tags hold now.
+    """
+    of_tag: dict[str, list[Entry]] = {}
+    for entry in entries:
+        for tag in entry.tags:
+            of_tag.setdefault(tag, []).append(entry)
+    outcomes = {
+        (id(entry), tag): outcome for tag in of_tag for entry, outcome in _outcomes(tag, of_tag[tag], live.get(tag))
+    }
+    kept = []
+    for entry in entries:
+        if all(outcomes[id(entry), tag] != "stayed" for tag in entry.tags):
+            kept.append(entry)  # a tag that is missing may have been deleted since
+        elif tags := tuple(tag for tag in entry.tags if outcomes[id(entry), tag] == "moved"):
+            kept.append(entry.model_copy(update={"tags": tags}))
+    return kept
+
+
+def _outcomes(tag: str, entries: Sequence[Entry], live: Collection[str] | None) -> Iterator[tuple[Entry, Outcome]]:
+    """Compare each entry with what the tag held next: what the following move replaced, or else what it holds now."""
+    held_next = live
+    for position, entry in reversed(list(enumerate(entries))):
+        before = entry.replaced.get(tag)
+        outcome: Outcome = "moved"
+        if before is not None and held_next is not None and entry.tagged_digest not in held_next:
+            if not held_next:
+                outcome = "moved" if before else "missing"
+            elif set(held_next) <= {*before, *_rival_digests(tag, entries, position)}:
+                outcome = "stayed"
+        if outcome != "stayed":
+            held_next = before
+        yield entry, outcome
+
+
+def _rival_digests(tag: str, entries: Sequence[Entry], position: int) -> list[str]:
+    """Return the images of the runs that set out to replace the same one just before, of which only one can win."""
+    before = entries[position].replaced.get(tag)
+    earlier = (entries[number] for number in reversed(range(position)))
+    return [entry.tagged_digest for entry in takewhile(lambda entry: entry.replaced.get(tag) == before, earlier)]
