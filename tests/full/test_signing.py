@@ -157,3 +157,14 @@ def test_a_rollback_and_a_held_row_are_signed_with_the_present_key(with_key, rep
     assert team.ask("push-all")["hold"]
     assert jobs_in_ci(team) == 0
     assert first in shell(team, VERIFY, f"{repository}:one").expect(0).out
+
+
+def test_with_records_a_rollback_restores_the_signature_without_the_key(with_key, repository):
+    team, where = with_key(repository, f'{SETTING}\nrecords = "{{repository}}-records"'), client(repository)
+    first, second = team.publish("1.0"), team.publish("2.0")
+    assert second in shell(team, VERIFY, f"{repository}:one").expect(0).out
+    assert not [tag for tag in tags_in(repository) if tag.startswith("torchkiln-")]
+    for digest in (*referrers(where, first), where.digest_of_tag(first.replace(":", "-")), first):  # a retention rule
+        where.delete_manifest(digest)
+    team.ask("rollback", "--only", "cuda11.7", COSIGN_PASSWORD="not the password")
+    assert first in shell(team, VERIFY, f"{repository}:one").expect(0).out and len(referrers(where, first)) == 2

@@ -57,6 +57,7 @@ def collect_garbage(engine, address):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or each answer with a body waits 40 ms for an acknowledgement
 
     def log_message(self, *_):
         pass

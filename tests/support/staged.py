@@ -13,7 +13,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from support.in_process import run_here
-from support.project import Project, digest_in, unique
+from support.project import Project, unique
 from support.published import NO_ENGINE, client
 from torchkiln import load, select
 from torchkiln.build.bases import base_names
@@ -127,4 +127,4 @@ class Team:
         return {each["digest"] for each in images if each["repository"] != self.top["staging"]}
 
     def holds(self, *tags):
-        return [digest_in(self.repository, tag) for tag in tags]
+        return [client(self.repository).digest_of_tag(tag) for tag in tags]
