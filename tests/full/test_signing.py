@@ -87,7 +87,7 @@ def test_images_from_before_the_key_was_set_are_signed_when_they_are_next_used(w
     assert team.ask("push-all")["action"] == "nothing"
     assert (team.ask("status")["state"], jobs_in_ci(team)) == ("current", 0)
     shell(team, VERIFY, f"{repository}:one").expect(0)
-    team.ask("rollback", "--only", "cuda11.7")
+    team.ask("rollback", "--only", "cuda11.7", "--to", first)
     assert old in shell(team, VERIFY, f"{repository}:one").expect(0).out
 
 
@@ -148,7 +148,7 @@ def test_a_rollback_and_a_held_row_are_signed_with_the_present_key(with_key, rep
     assert second in shell(team, VERIFY, f"{repository}:one").expect(0).out
 
     shell(team, f"rm cosign.*\n{MAKE_KEY}").expect(0)
-    team.ask("rollback", "--only", "cuda11.7")
+    team.ask("rollback", "--only", "cuda11.7", "--to", first)
     assert first in shell(team, VERIFY, f"{repository}:one").expect(0).out
 
     shell(team, f"rm cosign.*\n{MAKE_KEY}mv cosign.key other.key").expect(0)

@@ -66,3 +66,13 @@ def test_a_base_may_bring_nvcc_and_the_builder_may_install_the_wheel(project, im
 def test_a_toolkit_of_another_cuda_is_refused(project):
     project.edit("versions.toml", '"12.1"\ntorch = "2.1.0"', '"12.4"\ntorch = "2.5.0"\npython = "3.10"')
     assert "has nvcc 12.1, and needs 12.4" in run(project, "build", code=2).row["error"]["message"]
+
+
+def test_a_cached_wheel_that_has_lost_its_layer_is_compiled_again(project, repository, tmp_path):
+    run(project, "push-all")
+    [key] = wheels_in(repository)
+    layer = registry_get(repository, f"manifests/torchkiln-wheel-{key}").json()["layers"][0]["digest"]
+    assert registry_get(repository, f"blobs/{layer}", "DELETE").ok
+    ran = run(other := project.clone(tmp_path / "other", {}), "push-all", "--force")
+    assert "is damaged" in ran.err and compiled(ran) == ["kernels"]
+    run(other, "clean")

@@ -10,9 +10,10 @@ from support.frozen import frozen_team
 from support.project import tags_in, unique
 from support.published import broken_tags, client
 from support.registries import proxy
+from torchkiln.errors import RegistryError
 from torchkiln.oci.referrers import referrers
 from torchkiln.progress import Step
-from torchkiln.records.wheels import download_wheel
+from torchkiln.records.wheels import DamagedWheel, download_wheel
 
 TORCH = "cuda11.7-torch2.0.0"
 
@@ -91,3 +92,22 @@ def test_history_reads_where_tags_are_listed_in_lower_case(tmp_path, registry_ad
             (each["digest"], each["state"]) for each in team.facts["history"][0]["images"]
         ]
         assert "cannot be read" not in team.run("gc").expect(0).err
+
+
+@pytest.mark.parametrize("fault", ["other bytes", "a lost blob", "an outage"])
+def test_a_cached_wheel_that_is_damaged_is_told_from_a_registry_that_is_down(
+    team, tmp_path, registry_address, monkeypatch, fault
+):
+    monkeypatch.setattr("torchkiln.retry.PAUSES", (0, 0))
+    is_down = []
+
+    def damage(handler):
+        if "/blobs/" not in handler.path and not is_down:
+            return None
+        is_down.extend([True] * (fault == "an outage"))
+        handler.reply(*{"other bytes": (200, b"damaged"), "a lost blob": (404,), "an outage": (503,)}[fault])
+        return True
+
+    expected = RegistryError if fault == "an outage" else DamagedWheel
+    with proxy(registry_address, damage) as address, pytest.raises(expected):
+        download_wheel(client(team.home.replace(registry_address, address)), team.facts["wheel"], tmp_path, Step())

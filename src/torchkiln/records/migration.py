@@ -1,6 +1,7 @@
 """Moves the records that were written before `records` was set out of the published repositories."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
@@ -82,9 +83,11 @@ def _merge_hold(source: Repository, target: Repository, key: str) -> None:
 
 def _untag(repository: Repository, tags: Sequence[str]) -> None:
     """Move the tags to a throwaway manifest and delete that, because deleting a tag by name may take its image."""
-    throwaway = upload_file(repository, "moved.txt", "This record has moved to the repository for records.")
-    repository.put_manifest(throwaway.digest, throwaway)
-    repository.delete_manifest(throwaway.digest)  # so that a registry that deletes nothing says so before a tag moves
+    upload = partial(upload_file, repository, "moved.txt", "This record has moved to the repository for records.")
+    trial = upload()
+    repository.put_manifest(trial.digest, trial)
+    repository.delete_manifest(trial.digest)  # so that a registry that deletes nothing says so before a tag moves
+    throwaway = upload()  # again, because Gitea deletes the blobs with their manifest
     for tag in tags:
         repository.put_manifest(tag, throwaway)
     repository.delete_with_tags(throwaway.digest, tags)
