@@ -28,8 +28,8 @@ class Entry:
     recorded: bytes | None = None  # what RECORD describes, if not the content
 
 
-def make_wheel(entries):
-    """`entries` maps names to an Entry or to bytes."""
+def make_wheel(entries, edit_record=lambda text: text):
+    """Return a wheel. `entries` maps names to an Entry or to bytes."""
     entries = {
         f"{INFO}/METADATA": b"Metadata-Version: 2.1\nName: My.Pkg\nVersion: 1.0\n",
         f"{INFO}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
@@ -47,7 +47,7 @@ def make_wheel(entries):
                 recorded = entry.content if entry.recorded is None else entry.recorded
                 digest = base64.urlsafe_b64encode(hashlib.sha256(recorded).digest()).decode().rstrip("=")
                 csv.writer(record).writerow([name, f"sha256={digest}", len(recorded)])
-        archive.writestr(zipfile.ZipInfo(f"{INFO}/RECORD"), f"{record.getvalue()}{INFO}/RECORD,,\n")
+        archive.writestr(zipfile.ZipInfo(f"{INFO}/RECORD"), edit_record(f"{record.getvalue()}{INFO}/RECORD,,\n"))
     return data.getvalue()
 
 

@@ -26,7 +26,7 @@ from torchkiln.layers.load import Loader
 from torchkiln.layers.python import Python
 from torchkiln.layers.settings import engine_makes_layers
 from torchkiln.layers.tar import Layer
-from torchkiln.layers.wheel import site_packages
+from torchkiln.layers.wheel import UnreadableWheel, site_packages
 from torchkiln.layers.wheels import Group, WheelLayer, WheelLayers
 from torchkiln.lock.file import Pin
 from torchkiln.lock.network import Network
@@ -89,7 +89,7 @@ class Assembly:
             with ExitStack() as stack:
                 built = self._run(stack)
                 return built
-        except (NotDownloaded, NotExported) as error:
+        except (NotDownloaded, NotExported, UnreadableWheel) as error:
             raise CannotAssemble(error.message) from None
         finally:
             with suppress(KilnError, OSError):  # must not hide why the build failed

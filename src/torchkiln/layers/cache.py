@@ -26,7 +26,7 @@ from torchkiln.layers.deflate import CHUNK
 from torchkiln.layers.tar import Layer
 from torchkiln.oci.manifest import digest_of
 
-FORMAT = 1  # part of every key. Raise it when a wheel is to give other files.
+FORMAT = 2  # part of every key. Raise it when a wheel is to give other files.
 KEPT = ("blobs", "notes", "downloads")
 
 

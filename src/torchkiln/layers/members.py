@@ -1,9 +1,6 @@
-"""A file in a wheel's zip, which is checked against the zip's own entry and against RECORD whenever it is read."""
+"""Reads a file in a wheel's zip, and checks it against the size and the CRC that the zip gives."""
 
-import base64
-import hashlib
 import lzma
-import re
 import struct
 import zipfile
 import zlib
@@ -12,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from installer.records import RecordEntry
 from zlib_ng import zlib_ng
 
 from torchkiln.errors import ImageError
@@ -21,18 +17,13 @@ from torchkiln.wording import quoted
 
 LARGEST_TO_READ = 50_000_000  # metadata and scripts, which are held in memory
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
-# PyTorch's own releases edit these for PyPI, and leave RECORD as it was. The lock's hash of the wheel covers them.
-EDITED_AFTER_RECORD = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL)")
 # zipfile raises RuntimeError for a password, NotImplementedError for a method, and ValueError for a name or an offset.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OverflowError)
 
 
 class BadWheel(ImageError):
     def __init__(self, wheel: str, problem: str) -> None:
-        advice = (
-            "Choose another release in `packages`, and tell the package's authors.\n"
-            "Under TORCHKILN_LAYERS=engine uv installs it, which does not hold a wheel to its RECORD."
-        )
+        advice = "Choose another release in `packages`, and tell the package's authors."
         super().__init__(f"The wheel {wheel} is refused: {problem}.", advice)
 
 
@@ -42,7 +33,6 @@ class Member:
     file: BinaryIO
     archive: zipfile.ZipFile
     info: zipfile.ZipInfo
-    record: RecordEntry
 
     def write_to(self, gzip: deflate.Gzip) -> None:
         with self._checking() as check, self.archive.open(self.info) as stream:  # opening checks the local header
@@ -83,39 +73,20 @@ class Member:
 
     @contextmanager
     def _checking(self) -> Iterator["_Check"]:
-        expected = self.record.hash_
-        check = _Check(self.info.file_size, expected.name if expected else None)
+        check = _Check(self.info.file_size)
         with self._reading():
             yield check
         if (check.size, check.crc) != (self.info.file_size, self.info.CRC):
             raise self.refusal("is damaged")
-        if EDITED_AFTER_RECORD.fullmatch(self.info.filename):
-            return
-        if self.record.size not in (None, check.size) or (expected and not check.has_hash(expected.value)):
-            raise self.refusal("does not match RECORD")
 
 
 class _Check:
-    def __init__(self, most: int, algorithm: str | None) -> None:
+    def __init__(self, most: int) -> None:
         self.size = self.crc = 0
         self._most = most
-        self._hasher = hashlib.new(algorithm) if algorithm else None
 
     def see(self, data: deflate.Bytes) -> None:
         self.size += len(data)
         if self.size > self._most:
             raise deflate.DamagedStream
         self.crc = zlib_ng.crc32(data, self.crc)
-        if self._hasher:
-            self._hasher.update(data)
-
-    def has_hash(self, value: str) -> bool:
-        """Some wheels spell theirs with padding, in plain base64 or in hex."""
-        assert self._hasher
-        digest = self._hasher.digest()
-        spellings = [record_hash(digest), base64.b64encode(digest).decode().rstrip("="), digest.hex()]
-        return value.rstrip("=") in spellings
-
-
-def record_hash(digest: bytes) -> str:
-    return base64.urlsafe_b64encode(digest).decode().rstrip("=")

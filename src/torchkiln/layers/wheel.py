@@ -1,9 +1,11 @@
-"""The files that installing a wheel gives.
+"""Lists the files that installing a wheel gives.
 
-Where installers differ, this does as uv does, to the byte: uv installs the same lock when the builder makes the layers.
+It accepts what pip or uv accepts. Like them, it does not compare files with RECORD: the lock's hash covers the wheel.
+Where they differ, it does as uv does, to the byte, because uv installs the same lock when the builder makes the layers.
+dockerfiles/install.py corrects uv in the two exceptions: a URL's query, and a .data folder with another spelling.
 """
 
-import configparser
+import base64
 import csv
 import hashlib
 import io
@@ -11,15 +13,14 @@ import json
 import posixpath
 import re
 import zipfile
-from dataclasses import dataclass, replace
-from typing import BinaryIO
+from email.parser import HeaderParser
+from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
-from installer.records import Hash, InvalidRecordEntry, RecordEntry, parse_record_file
-from installer.utils import parse_entrypoints, parse_metadata_file
 from packaging.utils import canonicalize_name
 
-from torchkiln.layers.members import ZIP_ERRORS, BadWheel, Member, record_hash
+from torchkiln.errors import MachineError
+from torchkiln.layers.members import ZIP_ERRORS, BadWheel, Member
 from torchkiln.layers.tar import File
 from torchkiln.wording import quoted
 
@@ -37,6 +38,14 @@ if __name__ == "__main__":
     sys.exit({function}())
 """
 WHITEOUT = ".wh."  # in a layer, such a name deletes another file
+SCRIPT_SECTIONS = ("console_scripts", "gui_scripts")
+ENTRY_POINT = re.compile(r"(?P<name>[^=]+?)\s*=\s*(?P<module>[\w.-]+)\s*:\s*(?P<function>[\w.-]+)")
+SIGNATURES = ("RECORD.jws", "RECORD.p7s")  # RECORD does not list these
+ZSTANDARD = 93  # a zip's compression method, which zipfile reads from Python 3.14
+
+
+class UnreadableWheel(MachineError):
+    """This machine's Python cannot unpack the wheel, but uv in the builder can."""
 
 
 def site_packages(python: str) -> str:
@@ -44,152 +53,195 @@ def site_packages(python: str) -> str:
 
 
 def installed_files(file: BinaryIO, filename: str, python: str, url: str | None = None) -> list[File]:
-    """They are read from `file` later. `python` is as "3.10", and `url` is for a wheel that was asked for by one."""
+    """Return the wheel's files, whose contents are read from `file` later. Of two with one path, the later counts.
+
+    `python` is a version such as "3.10". `url` is given for a wheel that the row asks for by its URL.
+    """
     try:
         return _Wheel(file, filename, python).install(url)
-    except (*ZIP_ERRORS, InvalidRecordEntry, csv.Error) as error:
+    except (*ZIP_ERRORS, csv.Error) as error:
         raise BadWheel(filename, f"it is damaged ({type(error).__name__})") from None
 
 
-@dataclass(frozen=True)
-class _Installed:
-    file: File
-    record: RecordEntry
+class _Row(NamedTuple):
+    """Holds one line of RECORD."""
+
+    path: str
+    hash: str = ""
+    size: str = ""
 
 
 class _Wheel:
     def __init__(self, file: BinaryIO, filename: str, python: str) -> None:
         self.filename, self.python, self.site = filename, python, site_packages(python)
         self.name = canonicalize_name(filename.partition("-")[0])
-        archive = zipfile.ZipFile(file)
-        self.members = {
-            info.filename: Member(filename, file, archive, info, RecordEntry(info.filename, None, info.file_size))
-            for info in archive.infolist()
-        }
-        for member in self.members.values():
-            if member.info.header_offset < 0:
-                raise member.refusal("is damaged")
+        self.members: dict[str, Member] = {}  # by their normalised paths
+        self.folders: list[str] = []
+        self._read_zip(file)
         self.dist_info = self._find_dist_info()
-        self._read_record()
+        self.rows = self._read_record()  # by the paths of their members
+        self.added_rows: list[_Row] = []
 
     def install(self, url: str | None) -> list[File]:
-        if not str(parse_metadata_file(self._text("WHEEL"))["Wheel-Version"]).startswith("1."):
+        version = HeaderParser().parsestr(self._text("WHEEL")).get("Wheel-Version", "")
+        if version.strip().partition(".")[0] not in ("0", "1"):
             raise BadWheel(self.filename, "its Wheel-Version is not 1")
         launchers = self._launchers()
-        installed = [each for member in self.members.values() if (each := self._place(member, launchers))]
-        installed += [_generated(f"{PREFIX}/bin/{name}", text, is_executable=True) for name, text in launchers.items()]
-        notes = {"INSTALLER": "uv", "REQUESTED": ""} | ({"direct_url.json": _direct_url(url)} if url else {})
-        folder = f"{self.site}/{self.dist_info}"
-        installed += [_generated(f"{folder}/{name}", text.encode()) for name, text in notes.items()]
+        data = [name for name in self.members if self._is_data(name)]
+        files = [File(path, None) for name in self.folders if (path := self._folder_destination(name))]
+        for name, member in self.members.items():
+            if not self._is_data(name):
+                files.append(File(f"{self.site}/{name}", member, _is_executable(member)))
+        files += [self._add(File(f"{PREFIX}/bin/{name}", text, True)) for name, text in launchers.items()]
+        files += [file for name in data if (file := self._move_data(name, launchers))]
 
-        records = {each.file.path: each.record for each in installed if each.file.content is not None}
-        records[f"{folder}/RECORD"] = RecordEntry("", None, None)
-        rows = [(self._from_site(path), *record.to_row()[1:]) for path, record in records.items()]
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(sorted(rows))
-        return [*(each.file for each in installed), File(f"{folder}/RECORD", text.getvalue().encode())]
+        folder = f"{self.site}/{self.dist_info}"
+        notes = {"INSTALLER": "uv", "REQUESTED": ""}
+        if url:
+            notes["direct_url.json"] = _direct_url(url)
+        files += [self._add(File(f"{folder}/{name}", text.encode())) for name, text in notes.items()]
+        record = io.StringIO()
+        csv.writer(record, lineterminator="\n").writerows(sorted([*self.rows.values(), *self.added_rows]))
+        return [*files, File(f"{folder}/RECORD", record.getvalue().encode())]
+
+    def _read_zip(self, file: BinaryIO) -> None:
+        archive = zipfile.ZipFile(file)
+        for info in archive.infolist():
+            member = Member(self.filename, file, archive, info)
+            if info.header_offset < 0:
+                raise member.refusal("is damaged")
+            if info.compress_type == ZSTANDARD and not hasattr(zipfile, "ZIP_ZSTANDARD"):
+                raise UnreadableWheel(f"{self.filename} is compressed with Zstandard")
+            if not info.filename.endswith("/"):
+                self.members[self._safe_path(info.filename)] = member
+            elif posixpath.normpath(info.filename) != ".":
+                self.folders.append(self._safe_path(info.filename))
+
+    def _safe_path(self, name: str) -> str:
+        """Return the normalised path, unless it leaves the wheel's root or its own folder of .data."""
+        path = posixpath.normpath(name)
+        written, parts = name.split("/"), path.split("/")
+        leaves_data = ".." in written and written[0].lower().endswith(".data") and written[:2] != parts[:2]
+        if parts[0] in ("", "..") or leaves_data:
+            raise BadWheel(self.filename, f"{quoted(name)} leaves its folder")
+        if path == "." or "\0" in name or any(part.startswith(WHITEOUT) for part in parts):
+            raise BadWheel(self.filename, f"{quoted(name)} is not a name that a layer can hold")
+        return path
 
     def _find_dist_info(self) -> str:
         found = {name.partition("/")[0] for name in self.members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)}
-        if len(found) != 1 or not canonicalize_name(min(found)).startswith(f"{self.name}-"):
+        if len(found) != 1 or not canonicalize_name(min(found)).startswith(self.name):
             raise BadWheel(self.filename, "it must have one .dist-info folder, of its own name")
         return found.pop()
 
     def _text(self, name: str) -> str:
         if f"{self.dist_info}/{name}" not in self.members:
             raise BadWheel(self.filename, f"it has no {name}")
-        return self.members[f"{self.dist_info}/{name}"].read().decode()
+        return self.members[f"{self.dist_info}/{name}"].read().decode("utf-8-sig")
 
-    def _read_record(self) -> None:
-        """A file that RECORD leaves out, or gives no hash for, is still covered by the lock's hash of the wheel."""
-        lines = [line for line in io.StringIO(self._text("RECORD"), newline="") if line.strip()]
-        for path, digest, size in parse_record_file(lines):
-            if path in self.members and path != f"{self.dist_info}/RECORD":
-                record = RecordEntry.from_elements(path, digest, size)
-                if record.hash_ and record.hash_.name.startswith("shake"):  # has no length of its own
-                    raise self.members[path].refusal("has a hash of an unknown kind in RECORD")
-                self.members[path] = replace(self.members[path], record=record)
+    def _read_record(self) -> dict[str, _Row]:
+        """Return a row for each member. Rows of missing files are dropped, and an unlisted file gets its size."""
+        rows: dict[str, _Row] = {}
+        for fields in csv.reader(io.StringIO(self._text("RECORD"), newline="")):
+            if fields:
+                row = _Row(fields[0].lstrip("/"), *fields[1:3])
+                rows.setdefault(posixpath.normpath(row.path), row)
+        signatures = [f"{self.dist_info}/{name}" for name in SIGNATURES]
+        for name, member in self.members.items():
+            if name not in signatures:
+                rows.setdefault(name, _Row(name, "", str(member.info.file_size)))
+        return {name: row for name, row in rows.items() if name in self.members}
 
     def _launchers(self) -> dict[str, bytes]:
         if f"{self.dist_info}/entry_points.txt" not in self.members:
             return {}
-        text = _script_sections(self._text("entry_points.txt"))
-        try:
-            entry_points = list(parse_entrypoints(text))
-        except (configparser.Error, AssertionError):
-            raise BadWheel(self.filename, "its entry_points.txt is not valid") from None
         launchers = {}
-        for name, module, function, _ in entry_points:
-            if len(self._parts(name)) != 1:
+        for line in _script_lines(self._text("entry_points.txt")):
+            entry = ENTRY_POINT.match(line)
+            if not entry:
+                raise BadWheel(self.filename, "its entry_points.txt is not valid")
+            name, module, function = entry.groups()
+            if "/" in self._safe_path(name):
                 raise BadWheel(self.filename, f"its script {quoted(name)} is not a plain name")
             code = LAUNCHER.format(module=module, name=function.partition(".")[0], function=function)
             if not re.fullmatch(r"pip3\.\d+", name):  # that is the Python which built the wheel
-                launchers[name] = (SHEBANG + code).encode()
+                launchers[self._safe_path(name)] = (SHEBANG + code).encode()
         if "pip3" in launchers:
             launchers[f"pip{self.python}"] = launchers["pip3"]
         return launchers
 
-    def _place(self, member: Member, launchers: dict[str, bytes]) -> _Installed | None:
-        parts, is_folder = self._parts(member.info.filename), member.info.is_dir()
-        folder, kind = self.site, ""
-        if parts[:1] == [self.dist_info.removesuffix("dist-info") + "data"]:
-            if is_folder and len(parts) < 3:
-                return None
-            if len(parts) < 3 or parts[1] not in self._data_folders():
-                raise member.refusal("is in no folder of .data that installers know")
-            kind, folder, parts = parts[1], self._data_folders()[parts[1]], parts[2:]
-        path = "/".join([folder, *parts])
-        if is_folder:
-            return None if kind else _Installed(File(path, None), member.record)
-        if kind == "scripts" and re.sub(r"(-script\.py|\.exe|\.pya)$", "", "/".join(parts)) in launchers:
-            return None
-        if kind == "scripts" and member.starts_with(b"#!python"):
-            return _generated(path, SHEBANG.encode() + member.read().partition(b"\n")[2], is_executable=True)
-        is_executable = kind == "scripts" or bool(member.info.external_attr >> 16 & 0o111)
-        return _Installed(File(path, member, is_executable), member.record)
+    def _is_data(self, name: str) -> bool:
+        """Say whether the path is in the wheel's .data folder, however that spells the name and the version."""
+        top, slash, _ = name.partition("/")
+        if not (slash and top.lower().endswith(".data")):
+            return False
+        stem = canonicalize_name(top[: -len(".data")])
+        is_like_dist_info = stem == canonicalize_name(self.dist_info.removesuffix(".dist-info"))
+        return is_like_dist_info or re.match(rf"{re.escape(self.name)}-\d", stem) is not None
 
-    def _data_folders(self) -> dict[str, str]:
-        headers = f"{PREFIX}/include/site/python{self.python}/{self.name}"
-        return {
+    def _data_destination(self, name: str) -> str | None:
+        """Return where a path in .data is installed, or None if it is in no folder that installers know."""
+        folders = {
             "purelib": self.site,
             "platlib": self.site,
             "scripts": f"{PREFIX}/bin",
-            "headers": headers,
+            "headers": f"{PREFIX}/include/site/python{self.python}/{self.name}",
             "data": PREFIX,
         }
+        _, kind, *rest = name.split("/")
+        return "/".join([folders[kind], *rest]) if kind in folders else None
 
-    def _parts(self, name: str) -> list[str]:
-        parts = [part for part in name.split("/") if part not in ("", ".")]
-        if name.startswith("/") or ".." in parts:
-            raise BadWheel(self.filename, f"{quoted(name)} leaves its folder")
-        if not (parts or name.endswith("/")) or "\0" in name or any(part.startswith(WHITEOUT) for part in parts):
-            raise BadWheel(self.filename, f"{quoted(name)} is not a name that a layer can hold")
-        return parts
+    def _folder_destination(self, name: str) -> str | None:
+        if not self._is_data(f"{name}/"):
+            return f"{self.site}/{name}"
+        if name.split("/")[1:2] in ([], ["scripts"]):
+            return None
+        return self._data_destination(name)
+
+    def _move_data(self, name: str, launchers: dict[str, bytes]) -> File | None:
+        """Return a member of .data as it is installed, and update its row. A launcher replaces a script of its name."""
+        member, path = self.members[name], self._data_destination(name)
+        if path is None or name.count("/") < 2:
+            raise member.refusal("is in no folder of .data that installers know")
+        _, kind, rest = name.split("/", 2)
+        is_script = kind == "scripts"
+        if is_script and re.sub(r"(-script\.py|\.exe|\.pya)$", "", rest) in launchers:
+            return None
+        row = self.rows.pop(name)
+        if is_script and member.starts_with(b"#!python"):
+            body = re.sub(rb"\A[^\r\n]*\r?\n?", b"", member.read())
+            return self._add(File(path, SHEBANG.encode() + body, is_executable=True))
+        self.added_rows.append(row._replace(path=self._from_site(path)))
+        return File(path, member, is_script or _is_executable(member))
+
+    def _add(self, file: File) -> File:
+        """Give a generated file its row in RECORD, and return it."""
+        assert isinstance(file.content, bytes)
+        digest = base64.urlsafe_b64encode(hashlib.sha256(file.content).digest()).decode().rstrip("=")
+        self.added_rows.append(_Row(self._from_site(file.path), f"sha256={digest}", str(file.size)))
+        return file
 
     def _from_site(self, path: str) -> str:
-        if path.startswith(f"{self.site}/"):
-            return path.removeprefix(f"{self.site}/")
         return posixpath.relpath(f"/{path}", f"/{self.site}")
 
 
-def _script_sections(text: str) -> str:
-    """`installer` refuses a name that is repeated or indented, even among plugins. pip takes those."""
-    scripts: dict[str, dict[str, str]] = {"[console_scripts]": {}, "[gui_scripts]": {}}
-    section = ""
+def _is_executable(member: Member) -> bool:
+    return bool(member.info.external_attr >> 16 & 0o111)
+
+
+def _script_lines(text: str) -> list[str]:
+    """Return the lines of entry_points.txt that define scripts. configparser refuses files that pip accepts."""
+    lines, section = [], ""
     for line in map(str.strip, text.splitlines()):
         if line.startswith("["):
-            section = line
-        elif section in scripts:
-            scripts[section][line.partition("=")[0].strip()] = line
-    return "\n".join(line for section, lines in scripts.items() for line in (section, *lines.values()))
-
-
-def _generated(path: str, content: bytes, *, is_executable: bool = False) -> _Installed:
-    digest = Hash("sha256", record_hash(hashlib.sha256(content).digest()))
-    return _Installed(File(path, content, is_executable), RecordEntry(path, digest, len(content)))
+            section = line[1:].partition("]")[0].strip()
+        elif section in SCRIPT_SECTIONS and line and not line.startswith(("#", ";")):
+            lines.append(line)
+    return lines
 
 
 def _direct_url(url: str) -> str:
+    """Return the text of direct_url.json. It has no login and no query, because either may be a credential."""
     parts = urlsplit(url)
-    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="").geturl()
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
     return json.dumps({"url": bare, "archive_info": {}}, separators=(",", ":"))

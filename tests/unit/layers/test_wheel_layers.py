@@ -11,6 +11,7 @@ import subprocess
 import sys
 import zipfile
 import zlib
+from contextlib import contextmanager
 
 import pytest
 import uv
@@ -97,19 +98,113 @@ def test_the_bytes_of_a_layer_stay_the_same_in_every_release():
     assert layer.digest == "sha256:2e05ff684e89d641768f1d467fa134f71059ce0daa8134ef35ebc829892f25b6"
 
 
-@pytest.mark.parametrize("by_url", [False, True])
-def test_the_files_are_those_that_uv_installs(tmp_path, monkeypatch, by_url):
-    index, data = Index(), make_wheel(EVERY_KIND)
+@pytest.fixture
+def own_python(monkeypatch):
+    """Make scripts start this Python, as those that uv and pip install here do, and return its version."""
+    monkeypatch.setattr(wheel, "SHEBANG", f"#!{sys.executable}\n")
+    return f"3.{sys.version_info.minor}"
+
+
+@contextmanager
+def index_with(data):
+    index = Index()
     index.add_file("my-pkg", FILENAME, data)
     with serving(index.answer) as address:
+        yield address
+
+
+def installed_by_uv(folder, address, requirement="my-pkg"):
+    command = [uv.find_uv_bin(), "pip", "install", "--no-config", "--no-cache", f"--python={sys.executable}"]
+    command += [f"--prefix={folder}/opt/torchkiln", requirement]
+    subprocess.run(command, env={"UV_DEFAULT_INDEX": f"http://{address}/simple"}, check=True, umask=0o022)
+    (folder / "opt/torchkiln/.lock").unlink()
+    return files_in_folder(folder)
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_the_files_are_those_that_uv_installs(tmp_path, own_python, by_url):
+    with index_with(data := make_wheel(EVERY_KIND)) as address:
         url = f"http://ada:secret@{address}/simple/{FILENAME}#sha256={hashlib.sha256(data).hexdigest()}"
-        command = [uv.find_uv_bin(), "pip", "install", "--no-config", "--no-cache", f"--python={sys.executable}"]
-        command += [f"--prefix={tmp_path}/opt/torchkiln", f"my-pkg @ {url}" if by_url else "my-pkg"]
-        subprocess.run(command, env={"UV_DEFAULT_INDEX": f"http://{address}/simple"}, check=True, umask=0o022)
-    (tmp_path / "opt/torchkiln/.lock").unlink()
-    monkeypatch.setattr(wheel, "SHEBANG", f"#!{sys.executable}\n")
-    ours = layer_of(data, f"3.{sys.version_info.minor}", url if by_url else None)[1]
-    assert files_in_blob(ours) == files_in_folder(tmp_path)
+        expected = installed_by_uv(tmp_path, address, f"my-pkg @ {url}" if by_url else "my-pkg")
+    assert files_in_blob(layer_of(data, own_python, url if by_url else None)[1]) == expected
+
+
+def with_record(pattern, replacement):
+    entries = {"a.py": b"one", f"{DATA}/scripts/b": b"#!python\n", f"{DATA}/data/c": b"c"}
+    return make_wheel(entries, lambda text: re.sub(pattern, replacement, text, flags=re.MULTILINE))
+
+
+ODD_WHEELS = {
+    "another hash": make_wheel({"a": Entry(b"one", recorded=b"two")}),
+    "another size": make_wheel({"a": Entry(b"one", method=zipfile.ZIP_STORED, recorded=b"three")}),
+    "an edited script": make_wheel({f"{DATA}/scripts/a": Entry(b"#!python\none", recorded=b"#!python\ntwo")}),
+    "edited metadata": with_record(r"METADATA,sha256=.", "METADATA,sha256=_"),
+    "an unknown kind of hash": with_record("sha256=", "blake3="),
+    "a hash with no kind": with_record("sha256=", ""),
+    "no hashes": with_record(",.*$", ",,"),
+    "unlisted files": with_record(r"^(a\.py|.*\.data/).*\n", ""),
+    "an empty RECORD": with_record(r".*\n", ""),
+    "a hash of RECORD itself": with_record("RECORD,,", "RECORD,sha256=abc,12"),
+    "rows of missing files": with_record(r"\A", "gone.py,sha256=abc,1\nfolder/,,\n"),
+    "a repeated row": with_record(r"\Z", "a.py,sha256=abc,1\n"),
+    "an absolute path in RECORD": with_record("^a", "/a"),
+    "a dot in RECORD": with_record("^a", "./a"),
+    "a signature": make_wheel({f"{INFO}/RECORD.jws": b"{}"}, lambda text: re.sub(r".*jws.*\n", "", text)),
+    "an INSTALLER of its own": make_wheel({f"{INFO}/INSTALLER": b"pip\n"}),
+    "dots in paths": make_wheel({"a/../b": b"b", "./c": b"c", "d//e": b"e"}),
+    "version 0.1": make_wheel({f"{INFO}/WHEEL": b"Wheel-Version: 0.1\nTag: py3-none-any\n"}),
+    "version 1.9": make_wheel({f"{INFO}/WHEEL": b"Wheel-Version:  1.9 \r\nTag: py3-none-any\r\n"}),
+    "hyphens in an entry point": make_wheel({f"{INFO}/entry_points.txt": b"[console_scripts]\nx=a-b.c : d [e, f]\n"}),
+    "a script under a launcher": make_wheel(
+        {f"{INFO}/entry_points.txt": b"[console_scripts]\nx = a:b\n", f"{DATA}/scripts/x": b"x"}
+    ),
+    "odd line ends in scripts": make_wheel({f"{DATA}/scripts/a": b"#!python\ra\nb", f"{DATA}/scripts/b": b"#!pythonw"}),
+    "one path twice": make_wheel({f"{DATA}/purelib/a": b"data", "a": b"root"}),
+    "empty folders in .data": make_wheel({f"{DATA}/{name}": b"" for name in ("", "data/a/", "headers/", "scripts/")}),
+    "a folder that only ends in .data": make_wheel({"my_pkg.data/a": b"a", "other-1.0.data/data/b": b"b"}),
+}
+
+
+@pytest.mark.parametrize("name", ODD_WHEELS)
+def test_an_odd_wheel_gives_the_files_that_uv_installs(tmp_path, own_python, name):
+    with index_with(ODD_WHEELS[name]) as address:
+        assert files_in_blob(layer_of(ODD_WHEELS[name], own_python)[1]) == installed_by_uv(tmp_path, address)
+
+
+@pytest.mark.parametrize("folder", ["my_pkg-1.0.data", "MY.PKG-1.0.data", "My_Pkg-1.0+cpu.data", "My_Pkg-1.0.DATA"])
+def test_a_data_folder_is_installed_however_it_is_spelled(folder):
+    respelled = {name.replace(DATA, folder): entry for name, entry in EVERY_KIND.items()}
+    assert files_in_blob(layer_of(make_wheel(respelled))[1]) == files_in_blob(layer_of(make_wheel(EVERY_KIND))[1])
+
+
+def test_a_wheel_that_only_pip_accepts_gives_the_files_that_pip_installs(tmp_path, own_python):
+    entries = {
+        "my_pkg-1.0.data/scripts/folder/a": Entry(b"#!python\na", 0o100755),
+        "my_pkg-1.0.data/purelib/b.py": Entry(b"b", method=zipfile.ZIP_BZIP2),
+    }
+    data = make_wheel(entries, lambda text: re.sub(r",\d+\r", ",unknown,more\r", text) + "alone\n")
+    (tmp_path / FILENAME).write_bytes(data)
+    command = [sys.executable, "-m", "pip", "--isolated", "install", "--no-index", "--no-compile", FILENAME]
+    subprocess.run([*command, "--prefix=root/opt/torchkiln"], cwd=tmp_path, check=True, umask=0o022)
+    ours, pips = (
+        {path: file for path, file in files.items() if INFO not in path}
+        for files in (files_in_blob(layer_of(data, own_python)[1]), files_in_folder(tmp_path / "root"))
+    )
+    assert ours == pips
+
+
+@pytest.mark.skipif(hasattr(zipfile, "ZIP_ZSTANDARD"), reason="This Python reads Zstandard.")
+def test_a_wheel_in_zstandard_is_left_to_the_builder():
+    data = bytearray(make_wheel({}))
+    data[data.index(b"PK\1\2") + 10] = 93  # the compression method of the first member
+    with pytest.raises(wheel.UnreadableWheel, match="Zstandard"):
+        layer_of(bytes(data))
+
+
+@pytest.mark.parametrize("rest", ["?sp=r&sig=Zq7", "?Zq7", "?a=b#egg=Zq7", "#a?Zq7"])
+def test_the_query_of_a_wheels_url_is_not_installed(rest):
+    url = f"https://files.invalid/{FILENAME}"
+    assert layer_of(make_wheel({}), url=url + rest) == layer_of(make_wheel({}), url=url)
 
 
 def test_gnu_gzip_and_tar_read_a_layer(tmp_path):
@@ -132,9 +227,8 @@ def test_gnu_gzip_and_tar_read_a_layer(tmp_path):
         ({".wh.torch": b""}, "not a name that a layer can hold"),
         ({f"{DATA}/other/a": b""}, "no folder of .data"),
         ({"a": b"", "a/b": b""}, "both as a file and as a folder"),
-        ({"a": Entry(b"one", recorded=b"two")}, "does not match RECORD"),
-        ({"a": Entry(b"one", method=zipfile.ZIP_STORED, recorded=b"two")}, "does not match RECORD"),
-        ({f"{DATA}/scripts/a": Entry(b"#!python\none", recorded=b"#!python\ntwo")}, "does not match RECORD"),
+        ({f"{DATA}/scripts/../../a": b""}, "leaves its folder"),
+        ({"my_pkg-1.0.data/data/../../../a": b""}, "leaves its folder"),
         ({f"{INFO}/WHEEL": b"Wheel-Version: 2.0\n"}, "Wheel-Version"),
         ({"other-1.0.dist-info/METADATA": b""}, "one .dist-info"),
     ],
