@@ -99,6 +99,60 @@ def test_settings(tmp_path, text, holds):
     assert bool(credentials.in_files(files)) is holds
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "sp=r&se=2030-01-01T00%3A00%3A00Z&sig={}%3D",
+        "Expires=1&Signature={}&Key-Pair-Id=K2",
+        "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Signature={}",
+        "X-Amz-Credential={0}%2Faws4_request&X-Amz-Security-Token={0}&X-Amz-Signature={0}",
+        "x-goog-signature={}",
+        "a=b&amp;sig={}",
+        "a=b\\u0026sig={}",
+        "key={}",
+        "alt=media&api_key={}",
+        "rlkey={}&dl=1",
+        "tempauth={0}.{0}.{0}",
+        "auth={}",
+        "__token__={}",
+        "code={0}{0}",
+    ],
+)
+def test_a_signed_url_is_found_in_every_place_and_scrubbed(tmp_path, monkeypatch, query):
+    url = f"https://files.invalid/a-1.0-py3-none-any.whl?{query.format(SECRET)}"
+    assert credentials.in_variables({"WHEEL": url}) == ["WHEEL"]
+    assert credentials.in_command(f"ADD {url} /a.whl")
+    assert SECRET not in credentials.scrub(f"cannot get {url}", {})
+
+    (record := tmp_path / "a-1.0.dist-info/direct_url.json").parent.mkdir()
+    record.write_text(f'{{"url":"{url}","archive_info":{{}}}}')
+    monkeypatch.syspath_prepend(tmp_path)
+    found = credentials.in_files(credentials.settings_files({}))
+    (finding,) = credentials_left_in(ImageConfig("id", "linux/amd64"), {str(record): found[str(record)]})
+    assert "download the file and install that" in repr(finding)
+    assert SECRET not in repr(finding)
+
+
+@pytest.mark.parametrize(
+    ("url", "holds"),
+    [
+        ("https://dl.cloudsmith.io/Zq7madeUpXk9w/acme/ours/python/a.whl", True),
+        ("https://dl.cloudsmith.io/public/acme/ours/python/a.whl", False),
+        ("https://files.invalid/a.whl?sig=abc", True),
+        ("https://files.invalid/a.whl?key=abc123", True),
+        ("https://files.invalid/a.whl?download=true&raw=1&ref=v1.2", False),
+        ("https://files.invalid/a.whl?sig=$SIG&key=${KEY}", False),
+        ("https://files.invalid/a.whl?sig=&signature=false", False),
+        ("https://files.invalid/get?key=models/a.safetensors", False),
+        ("https://files.invalid/list?key=name&auth=basic&code=en-US&monkey=A1b2C3d4", False),
+        ("https://keys.invalid/pks/lookup?op=get&search=0xA035C8C19219BA82", False),
+        ("https://files.invalid/a &&key=A035C8C19219BA82 && sig=a.tar.gz.asc", False),
+    ],
+)
+def test_only_a_url_with_a_credential_is_reported(url, holds):
+    assert bool(credentials.in_command(f"RUN curl {url}")) is holds
+
+
 def test_the_finding_names_each_place_once_and_no_value():
     history = (f"ENV A_TOKEN={SECRET}", f"RUN |1 B_TOKEN={SECRET} make")
     image = ImageConfig("id", "linux/amd64", env={"A_TOKEN": SECRET}, labels={"ci.token": SECRET}, history=history)

@@ -31,11 +31,16 @@ def credentials_left_in(image: ImageConfig, files: Mapping[str, str]) -> Iterato
             step = step.replace(f"{name}={image.env[name]}", "")
         if what := credentials.in_command(step):
             places.append(f"the history ({what})")
+    advice = (
+        "Revoke it if the image has left this machine. Pass it with `RUN --mount=type=secret`: "
+        "ENV, ARG and copied files all stay in the image."
+    )
+    if any(path.endswith("/direct_url.json") for path in files):
+        advice += " pip and uv record the URL of a package in direct_url.json, so download the file and install that."
     if places:
         yield Finding(
             "credential-left-in",
             "error",
             f"A credential would be published with the image, in {listed(places, most=8)}.",
-            "Revoke it if the image has left this machine. Pass it with `RUN --mount=type=secret`: "
-            "ENV, ARG and copied files all stay in the image.",
+            advice,
         )

@@ -13,7 +13,16 @@ _SECRET_NAME = (
     r"|[\w.-]*_(?:pass|pat))"
 )
 _VALUE = r"""["']?(?P<value>[^\s"'&;,]+)"""
+_PARAMETER = r"(?i)(?:\?|(?<=[^\s&])&(?:amp;)?|\\u0026)"  # what comes before a name in a URL's query
+_SIGNATURE_NAME = r"(?:[\w.-]*signature|(?:[\w.-]*[_.-])?(?:sig|hmac)|hdnts)"
+# Under these names, a short word or a file's name is no credential: `?key=name`, `?auth=basic`, `?key=a/b.pt`.
+_KEY_NAME = rf"(?:_*{_SECRET_NAME}_*|(?:[\w.-]*[_.-]|auth|rl)?key|(?:temp)?auth|authorization|jwt|sas|pwd|pass)"
+_NOT_A_WORD = r"""(?!(?-i:[a-z]{1,7}|[\w%/.-]+\.[a-z]{2,11})(?:[\s"'&;,#]|$))"""
 _ANYWHERE = [
+    ("a signed URL", rf"{_PARAMETER}{_SIGNATURE_NAME}={_VALUE}"),
+    ("a token in a URL", rf"{_PARAMETER}{_KEY_NAME}={_NOT_A_WORD}{_VALUE}"),
+    ("a token in a URL", rf"{_PARAMETER}code=(?P<value>[\w%=-]{{30,}})"),  # as Azure Functions has it
+    ("a token in a URL", r"://dl\.cloudsmith\.io/(?P<value>\w{10,})/"),  # else `public` or `basic` stands there
     ("a password in a URL", r"://[^\s/:\"']*:(?P<value>[^\s/\"']+)@"),
     ("a token in a URL", r"://(?P<value>(?=[\w-]*\d)[\w-]{20,}):?@(?![\w.-]*sentry)"),
     ("a token in a URL", r"://[^\s/]+/t/(?P<value>[\w-]{20,})/"),
