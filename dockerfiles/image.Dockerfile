@@ -27,8 +27,18 @@ RUN --mount=from=torchkiln-files,source=tools,target=/run/torchkiln \
 # Before this next line go the stages that install each large wheel, and after it a layer for each.
 FROM torchkiln-system AS torchkiln-large
 
+# The small wheels' layer lies on top, so it drops each file for which a large wheel has precedence.
+FROM torchkiln-large AS torchkiln-owners
+RUN --mount=from=torchkiln-files,source=tools/install.py,target=/run/torchkiln/install.py \
+    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "list-owners"]
+
+FROM torchkiln-small AS torchkiln-small-kept
+RUN --mount=from=torchkiln-files,source=tools/install.py,target=/run/torchkiln/install.py \
+    --mount=from=torchkiln-owners,source=/owners.json,target=/run/owners.json \
+    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "drop-lost-files"]
+
 FROM torchkiln-large AS torchkiln-cpu
-COPY --link --from=torchkiln-small /out/files/ /
+COPY --link --from=torchkiln-small-kept /out/files/ /
 RUN --mount=from=torchkiln-files,source=tools/finish.py,target=/run/torchkiln/finish.py \
     --mount=from=torchkiln-files,source=tools/startup.py,target=/run/torchkiln/startup.py \
     --mount=from=torchkiln-files,source=pins/constraints.txt,target=/run/pins.txt \

@@ -2,16 +2,26 @@
 
 install.py small                         everything in /out/files
 install.py large NAME==VERSION [VARIANT] bytecode apart, in /out/bytecode; VARIANT is a folder of the torch index
+install.py list-owners                   writes /owners.json: which installed package owns each path
+install.py drop-lost-files               removes from /out/files what a package in /run/owners.json has precedence for
+
+It gives the files that torchkiln's own layers/wheel.py and layers/overlaps.py give.
 """
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import csv
 import gc
+import glob
+import hashlib
 import json
 import multiprocessing
 import os
 import py_compile
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -23,9 +33,129 @@ FILES = OUT / "files"
 SITE = sysconfig.get_path("purelib")
 # Not zero: a zip file cannot hold a date before 1980, and people zip installed packages.
 FIXED_TIME = 946684800
+INSTALLED_LAST = ("triton", "torch", "torchvision", "torchaudio")
+
+
+class Package:
+    """Reads and edits one installed package through its .dist-info folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.site = folder, folder.parent
+        metadata = (folder / "METADATA").read_text("utf-8", "replace")
+        self.name = normalised(re.findall(r"(?im)^Name:\s*(\S+)", metadata)[0])
+        with (folder / "RECORD").open(encoding="utf-8", newline="") as file:
+            self.rows = [row for row in csv.reader(file) if row]
+
+    def rank(self) -> tuple[bool, int, bool, str]:
+        """Return its place in the order of installation. Of two packages with one path, the later wins."""
+        is_source_package = any(row[0] == f"{self.folder.name}/torchkiln.json" for row in self.rows)
+        last = INSTALLED_LAST.index(self.name) if self.name in INSTALLED_LAST else -1
+        return is_source_package, last, "nvidia" not in self.name, self.name
+
+    def hashes(self) -> dict[str, str]:
+        """Return the hash that RECORD gives for each file, by its path from site-packages."""
+        return {os.path.normpath(row[0]): row[1] for row in self.rows}
+
+    def update_record(self, old: Path, new: Path, content: bytes | None) -> None:
+        """Note in RECORD that a file has moved, and its new content if that has changed."""
+        name = os.path.relpath(old, self.site)
+        for row in self.rows:
+            if row[0] == name:
+                row[0] = os.path.relpath(new, self.site)
+                if content is not None:
+                    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+                    row[1:] = [f"sha256={digest}", str(len(content))]
+
+    def save_record(self) -> None:
+        with (self.folder / "RECORD").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(sorted(self.rows))
+
+
+def normalised(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def packages_in(site: str) -> list[Package]:
+    """Return the packages of a site-packages folder, in the order of installation."""
+    return sorted((Package(record.parent) for record in Path(site).glob("*.dist-info/RECORD")), key=Package.rank)
+
+
+def remove_url_query(package: Package) -> None:
+    """Remove the query from the URL that uv has recorded, because that of a signed URL is a credential."""
+    path = package.folder / "direct_url.json"
+    if path.exists():
+        record = json.loads(path.read_bytes())
+        if "?" in record.get("url", ""):
+            record["url"] = record["url"].partition("?")[0]
+            path.write_text(json.dumps(record, separators=(",", ":")))
+            package.update_record(path, path, path.read_bytes())
+            package.save_record()
+
+
+def install_data_folder(package: Package, data: Path) -> None:
+    """Install a .data folder as pip does. uv leaves it in site-packages unless it is spelled as the .dist-info is."""
+    prefix = Path(f"{FILES}{sys.prefix}")
+    targets = {
+        "purelib": package.site,
+        "platlib": package.site,
+        "scripts": prefix / "bin",
+        "headers": prefix / f"include/site/python3.{sys.version_info.minor}" / package.name,
+        "data": prefix,
+    }
+    own_files = package.hashes()
+    for path in [Path(entry) for entry in tree(data) if entry.is_file()]:
+        kind, *rest = path.relative_to(data).parts
+        if kind not in targets or not rest:
+            sys.exit(f"torchkiln-error: {package.name} has {path.name} in no folder of .data that installers know.")
+        target, content = targets[kind].joinpath(*rest), None
+        if kind == "scripts":
+            launcher = re.sub(r"(-script\.py|\.exe|\.pya)$", "", os.path.relpath(target, package.site))
+            if launcher in own_files:
+                continue
+            if path.read_bytes().startswith(b"#!python"):
+                content = re.sub(rb"\A[^\r\n]*\r?\n?", f"#!{sys.executable}\n".encode(), path.read_bytes())
+                path.write_bytes(content)
+            path.chmod(0o755)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+        package.update_record(path, target, content)
+    shutil.rmtree(data)
+    package.save_record()
+
+
+def correct(package: Package) -> None:
+    """Make the two corrections to what uv has installed."""
+    remove_url_query(package)
+    for name in sorted({path.partition("/")[0] for path in package.hashes()}):
+        folder = package.site / name
+        if re.fullmatch(rf"{re.escape(package.name)}-\d.*-data", normalised(name)) and folder.is_dir():
+            install_data_folder(package, folder)
+
+
+def overlap_winners(packages: list[Package]) -> list[Package]:
+    """Return the packages that may have another file than an earlier package has at the same path."""
+    seen: dict[str, set[str]] = {}
+    winners = []
+    for package in packages:
+        hashes = package.hashes()
+        if any(path in seen and (not digest or seen[path] != {digest}) for path, digest in hashes.items()):
+            winners.append(package)
+        for path, digest in hashes.items():
+            seen.setdefault(path, set()).add(digest)
+    return winners
 
 
 def install(variant: str | None) -> None:
+    run_uv(Path("/run/pins.txt"), variant)
+    # uv installs packages side by side, so chance decides between two that have one path.
+    lines = Path("/run/pins.txt").read_text().replace("\\\n", "").splitlines()
+    pins = {re.split("[= ]", line)[0]: line for line in lines}
+    for package in overlap_winners(packages_in(f"{FILES}{SITE}")):
+        Path("/tmp/winner.txt").write_text(pins[package.name])
+        run_uv(Path("/tmp/winner.txt"), variant, "--reinstall")
+
+
+def run_uv(pins: Path, variant: str | None, *options: str) -> None:
     secret, ca = Path("/run/secrets/torchkiln-index"), Path("/run/secrets/torchkiln-ca")
     settings = json.loads(secret.read_text()) if secret.exists() else {}
     # The base's own uv settings would change what is installed.
@@ -45,10 +175,12 @@ def install(variant: str | None) -> None:
         "--prefix",
         f"{FILES}{sys.prefix}",
     ]
-    if subprocess.run([*command, "-r", "/run/pins.txt"], env=env).returncode:
+    if subprocess.run([*command, *options, "-r", str(pins)], env=env).returncode:
         sys.exit(1)
     for leftover in FILES.glob(f"{sys.prefix[1:]}/.lock"):
         leftover.unlink()
+    for package in packages_in(f"{FILES}{SITE}"):
+        correct(package)
 
 
 def tree(root: Path) -> Iterator[os.DirEntry[str]]:
@@ -107,5 +239,29 @@ def main(kind: str, pin: str = "", variant: str | None = None) -> None:
         settle(entry)
 
 
+def list_owners() -> None:
+    owners = [(package.rank(), list(package.hashes())) for package in packages_in(SITE)]
+    Path("/owners.json").write_text(json.dumps(owners))
+
+
+def drop_lost_files() -> None:
+    owners = json.loads(Path("/run/owners.json").read_bytes())
+    below = {path: tuple(rank) for rank, paths in owners for path in paths}
+    ranks = [(package.rank(), package) for package in packages_in(f"{FILES}{SITE}")]
+    here = {path: rank for rank, package in ranks for path in package.hashes()}
+    for name in here.keys() & below.keys():
+        if below[name] > here[name]:
+            path = Path(f"{FILES}{SITE}", name)
+            bytecode = path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc") if path.suffix == ".py" else ()
+            for lost in filter(Path.exists, [path, *bytecode]):
+                lost.unlink()
+                os.utime(lost.parent, (FIXED_TIME, FIXED_TIME))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "list-owners":
+        list_owners()
+    elif sys.argv[1] == "drop-lost-files":
+        drop_lost_files()
+    else:
+        main(*sys.argv[1:])

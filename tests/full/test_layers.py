@@ -1,20 +1,18 @@
 """Wheel layers that the host makes, against uv's own installs, other engines and other programs."""
 
 import hashlib
-import io
 import json
 import os
 import random
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
 import uv
 
 from support.contents import LISTING, files_in_image, settings_of
-from support.index import only_index, small_index, wheel
+from support.index import only_index, sdist, small_index
 from support.nvcc import TOOLS
 from support.project import Project, digest_in, registry_get, unique
 from support.registries import proxy
@@ -33,25 +31,6 @@ TOOLKIT = [
     "nccl/lib/libnccl.so.2",
 ]
 NOISE = random.Random(0).randbytes(21_000_000)
-BACKEND = "import shutil\ndef build_wheel(folder, *_, **__):\n    shutil.copy({0!r}, folder)\n    return {0!r}\n"
-
-
-def sdist(name):
-    """One that builds with nothing from an index."""
-    filename, data = wheel(name, "1.0")
-    files = {
-        "PKG-INFO": f"Metadata-Version: 2.2\nName: {name}\nVersion: 1.0\n".encode(),
-        "pyproject.toml": b'[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
-        "backend.py": BACKEND.format(filename).encode(),
-        filename: data,
-    }
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-        for path, content in files.items():
-            entry = tarfile.TarInfo(f"{name}-1.0/{path}")
-            entry.size = len(content)
-            tar.addfile(entry, io.BytesIO(content))
-    return f"{name}-1.0.tar.gz", packed.getvalue()
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import re
+import tarfile
 import zipfile
 from contextlib import contextmanager
 from urllib.parse import quote, unquote
@@ -11,6 +12,7 @@ from urllib.parse import quote, unquote
 from support.registries import serving
 
 LARGE = "x" * 20_000_000  # enough for a layer of its own
+BACKEND = "import shutil\ndef build_wheel(folder, *_, **__):\n    shutil.copy({0!r}, folder)\n    return {0!r}\n"
 
 
 def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
@@ -29,6 +31,24 @@ def wheel(name, version, requires=(), files=None, tag="py3-none-any"):
         for path, text in contents.items():
             archive.writestr(zipfile.ZipInfo(path), text)
     return f"{module}-{version}-{tag}.whl", data.getvalue()
+
+
+def sdist(name, **details):
+    """Return the name and the bytes of an sdist that builds with nothing from an index."""
+    filename, data = wheel(name, "1.0", **details)
+    files = {
+        "PKG-INFO": f"Metadata-Version: 2.2\nName: {name}\nVersion: 1.0\n".encode(),
+        "pyproject.toml": b'[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+        "backend.py": BACKEND.format(filename).encode(),
+        filename: data,
+    }
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for path, content in files.items():
+            entry = tarfile.TarInfo(f"{name}-1.0/{path}")
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    return f"{name}-1.0.tar.gz", packed.getvalue()
 
 
 class Index:

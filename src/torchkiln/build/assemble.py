@@ -3,7 +3,7 @@
 import json
 import shutil
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -23,6 +23,7 @@ from torchkiln.layers.download import Downloader, NotDownloaded
 from torchkiln.layers.export import NotExported, export_image
 from torchkiln.layers.image import LayeredImage
 from torchkiln.layers.load import Loader
+from torchkiln.layers.overlaps import Overlap, find_overlaps
 from torchkiln.layers.python import Python
 from torchkiln.layers.settings import engine_makes_layers
 from torchkiln.layers.tar import Layer
@@ -33,6 +34,7 @@ from torchkiln.lock.network import Network
 from torchkiln.oci.image import ImageConfig
 from torchkiln.progress import Step
 from torchkiln.retry import retrying
+from torchkiln.wording import count, quoted
 
 WORKERS = 6
 INSIDE = Path(__file__).with_name("inside")
@@ -98,7 +100,9 @@ class Assembly:
     def _run(self, stack: ExitStack) -> Built:
         for script in INSIDE.glob("*.py"):
             write_file(self.folder / "files" / "inside" / script.name, script.read_text("utf-8"))
-        making = self._start_wheels(stack, self._ask_python())
+        start_layer = self._layer_starter(stack, self._ask_python())
+        groups = outline.groups_of(self.spec, compiled_wheels(self.spec, self.folder))
+        making = {group: start_layer(group) for group in groups}
         system = self._build_system()
 
         background = stack.enter_context(closing(Background(1)))
@@ -108,6 +112,8 @@ class Assembly:
         for future in as_completed(making.values()):  # so that a failure does not wait for the larger wheels
             future.result()
         wheels = {group: future.result() for group, future in making.items()}
+        settled = self._settle_overlaps(wheels)
+        wheels = {group: wheels.get(group) or start_layer(group).result() for group in settled}
         outlined = self._build_outline(wheels, system)
         with suppress(KilnError):  # the last load sends whatever is missing, or fails in the same way
             loading.result()
@@ -145,7 +151,8 @@ class Assembly:
             raise CannotAssemble(f"the base's Python keeps its packages in {' and '.join(facts['folders'])}")
         return python
 
-    def _start_wheels(self, stack: ExitStack, python: Python) -> dict[Group, "Future[WheelLayer]"]:
+    def _layer_starter(self, stack: ExitStack, python: Python) -> Callable[[Group], "Future[WheelLayer]"]:
+        """Return a function that starts to make a group's layer in the background."""
         write_file(self.folder / "ca.pem", self.network.ca_bundle)
         downloader = stack.enter_context(closing(Downloader(self.network, self.folder / "ca.pem")))
         background = stack.enter_context(closing(Background(WORKERS)))
@@ -167,8 +174,16 @@ class Assembly:
             self.listener.layer_made(made.layer)
             return made
 
-        groups = outline.groups_of(self.spec, compiled_wheels(self.spec, self.folder))
-        return {group: background.submit(partial(make, group)) for group in groups}
+        return lambda group: background.submit(partial(make, group))
+
+    def _settle_overlaps(self, wheels: Mapping[Group, WheelLayer]) -> list[Group]:
+        """Tell the user where wheels have different files at one path, and return groups that give the winners'."""
+        checksums = {name: files for made in wheels.values() for name, files in made.checksums.items()}
+        overlaps = find_overlaps(checksums, outline.install_order(self.spec))
+        for overlap in overlaps:
+            self.listener.note(_overlap_note(overlap))
+        layer_of = {name: number for number, made in enumerate(wheels.values()) for name in made.checksums}
+        return outline.without_lost_files(list(wheels), overlaps, layer_of)
 
     def _load_ahead(
         self, loader: Loader, system: Sequence[Layer], making: Mapping[Group, "Future[WheelLayer]"]
@@ -231,3 +246,11 @@ class Assembly:
 
     def _buildx(self, command: list[str]) -> None:
         self._build_steps += retrying(lambda: run_build(self.engine, self.spec, command, self.step)).steps
+
+
+def _overlap_note(overlap: Overlap) -> str:
+    example = overlap.paths[0].split("/site-packages/", 1)[-1]
+    return (
+        f"{overlap.winner} is installed after {overlap.loser}, and overwrites {count(len(overlap.paths), 'file')} "
+        f"of it with different contents, such as {quoted(example)}."
+    )

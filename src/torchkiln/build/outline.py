@@ -7,11 +7,13 @@ names that the later steps look for. The outline's layer is then exchanged for t
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.build.labels import RECIPE
-from torchkiln.build.spec import LARGE_LINE, BuildSpec, large_pins, stage_label, wheel_stages
+from torchkiln.build.spec import LARGE_LINE, BuildSpec, install_rank, large_pins, stage_label, wheel_stages
 from torchkiln.layers.image import LayeredImage
+from torchkiln.layers.overlaps import Overlap
 from torchkiln.layers.tar import Layer
 from torchkiln.layers.wheels import Group
 from torchkiln.oci.manifest import OCI_MANIFEST
@@ -19,7 +21,7 @@ from torchkiln.oci.manifest import OCI_MANIFEST
 # Several, so that one more package leaves most small wheels' layers as they are.
 SHARED_LAYERS = 4
 SMALL_PINS = "source=pins/small.txt,"
-SMALL_STEP = "COPY --link --from=torchkiln-small /out/files/ /\n"
+SMALL_STEP = "COPY --link --from=torchkiln-small-kept /out/files/ /\n"
 OUTLINE_IN_HISTORY = "COPY /outline/ /"
 WHEELS_IN_HISTORY = "WHEELS"
 PYTHON_LINE = "FROM ${TORCHKILN_BASE} AS torchkiln-python\n"
@@ -47,11 +49,30 @@ def groups_of(spec: BuildSpec, compiled: Mapping[str, Path]) -> list[Group]:
     large = large_pins(spec.pins)
     groups = [Group(f"of-{pin.name}", (pin,), (stage_label(pin),), is_large=True) for pin in large]
     groups += [Group(f"of-{each.name}", (), (each.label,), True, compiled[each.name]) for each in spec.wheels]
-    small = sorted((pin for pin in spec.pins if pin not in large), key=lambda pin: pin.name)
+    small = sorted((pin for pin in spec.pins if pin not in large), key=install_rank)
     for number in range(SHARED_LAYERS):
         if pins := tuple(pin for pin in small if zlib.crc32(pin.name.encode()) % SHARED_LAYERS == number):
             groups.append(Group(f"small-{number}", pins, tuple(map(stage_label, pins)), is_large=False))
     return groups
+
+
+def install_order(spec: BuildSpec) -> list[str]:
+    """Return the names of the row's packages. Where two contain one path, the later one wins."""
+    return [*(pin.name for pin in sorted(spec.pins, key=install_rank)), *(wheel.name for wheel in spec.wheels)]
+
+
+def without_lost_files(
+    groups: Sequence[Group], overlaps: Sequence[Overlap], layer_of: Mapping[str, int]
+) -> list[Group]:
+    """Return the groups, each without the files that would hide a winner's. `layer_of` has each package's position.
+
+    Only groups of small wheels change: the large ones lie lowest, and already in the order of installation.
+    """
+    left_out: list[set[str]] = [set() for _ in groups]
+    for overlap in overlaps:
+        if layer_of[overlap.loser] > layer_of[overlap.winner]:
+            left_out[layer_of[overlap.loser]].update(overlap.paths)
+    return [replace(group, left_out=tuple(sorted(paths))) for group, paths in zip(groups, left_out, strict=True)]
 
 
 def facts_dockerfile(spec: BuildSpec) -> str:

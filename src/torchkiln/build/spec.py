@@ -132,7 +132,12 @@ def with_whole_context(spec: BuildSpec) -> BuildSpec:
 def large_pins(pins: tuple[Pin, ...]) -> list[Pin]:
     """The wheels that get a layer each, in the order of those layers."""
     large = [pin for pin in pins if _is_large(pin)]
-    return sorted(large, key=lambda pin: (pin.name in LAST and LAST.index(pin.name) + 1, "nvidia" not in pin.name))
+    return sorted(large, key=install_rank)
+
+
+def install_rank(pin: Pin) -> tuple[int, bool, str]:
+    """Return the key that sorts pins in the order of installation. dockerfiles/install.py has the same order."""
+    return pin.name in LAST and LAST.index(pin.name) + 1, "nvidia" not in pin.name, pin.name
 
 
 def stage_label(pin: Pin) -> str:

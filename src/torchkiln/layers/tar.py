@@ -2,6 +2,7 @@
 
 import posixpath
 import tarfile
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -25,6 +26,10 @@ class File:
     @property
     def size(self) -> int:
         return self.content.info.file_size if isinstance(self.content, Member) else len(self.content or b"")
+
+    @property
+    def crc(self) -> int:
+        return self.content.info.CRC if isinstance(self.content, Member) else zlib.crc32(self.content or b"")
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,11 @@ def site_packages(python: str) -> str:
     return f"{PREFIX}/lib/python{python}/site-packages"
 
 
+def package_of(filename: str) -> str:
+    """Return the normalised name of the package that a wheel's file name gives."""
+    return canonicalize_name(filename.partition("-")[0])
+
+
 def installed_files(file: BinaryIO, filename: str, python: str, url: str | None = None) -> list[File]:
     """Return the wheel's files, whose contents are read from `file` later. Of two with one path, the later counts.
 
@@ -74,7 +79,7 @@ class _Row(NamedTuple):
 class _Wheel:
     def __init__(self, file: BinaryIO, filename: str, python: str) -> None:
         self.filename, self.python, self.site = filename, python, site_packages(python)
-        self.name = canonicalize_name(filename.partition("-")[0])
+        self.name = package_of(filename)
         self.members: dict[str, Member] = {}  # by their normalised paths
         self.folders: list[str] = []
         self._read_zip(file)

@@ -159,6 +159,17 @@ def test_any_damaged_or_exchanged_file_in_the_cache_is_made_again(index):
         path.write_bytes(good)
 
 
+def test_a_layer_that_was_cached_with_the_query_of_its_url_is_made_again(index, monkeypatch):
+    filename, data = wheel("a", "1.0")
+    index.files[path := f"/{filename}?sig=Zq7"] = data
+    pin = Pin("a", index.url + path, (hashlib.sha256(data).hexdigest(),))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("torchkiln.layers.cache.FORMAT", 1)
+        earlier_release.setattr("torchkiln.layers.wheel._direct_url", str)
+        assert b"Zq7" in text_of(make(index, pin), "a-1.0.dist-info/direct_url.json")
+    assert b"Zq7" not in text_of(make(index, pin), "a-1.0.dist-info/direct_url.json")
+
+
 def test_the_cache_loses_what_was_unused_longest_and_nothing_that_a_live_run_uses():
     for age, name in enumerate(["new", "old", "live"]):
         Cache(name).put(data := name.encode().ljust(1000))

@@ -1,0 +1,45 @@
+"""Checks which wheel's file an image gets when several wheels contain one path."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from torchkiln.build import outline
+from torchkiln.build.spec import LARGE_WHEEL
+from torchkiln.errors import ImageError
+from torchkiln.layers.overlaps import Overlap, checksums_of, find_overlaps
+from torchkiln.layers.tar import File
+from torchkiln.lock.file import Pin
+
+IN_ORDER = ["nvidia-a", "nvidia-b", "a", "a-gpu", "b", "c", "m", "u", "z", "triton", "torch", "torchvision"]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_stacked_layers_equal_an_install_of_one_wheel_after_another(seed):
+    chance = random.Random(seed)
+    names = chance.sample(IN_ORDER, chance.randint(2, len(IN_ORDER)))
+    files = {name: {path: chance.choice("xyz") for path in chance.sample("pqrstu", 3)} for name in names}
+    pins = tuple(Pin(name, "1.0", ("0",), chance.choice([1, 1, LARGE_WHEEL])) for name in names)
+    spec = SimpleNamespace(pins=pins, wheels=())
+
+    groups = outline.groups_of(spec, {})
+    layer_of = {pin.name: number for number, group in enumerate(groups) for pin in group.pins}
+    stacked = {}
+    for group in outline.without_lost_files(groups, find_overlaps(files, outline.install_order(spec)), layer_of):
+        assert not (group.is_large and group.left_out)  # a large wheel's layer is the same in every row
+        for pin in group.pins:
+            stacked |= {path: text for path, text in files[pin.name].items() if path not in group.left_out}
+    assert stacked == {path: text for name in IN_ORDER if name in names for path, text in files[name].items()}
+
+
+def test_only_files_with_another_content_or_mode_overlap():
+    first = [File("folder", None), File("same", b"1"), File("content", b"1"), File("mode", b"1")]
+    second = [File("folder", None), File("same", b"1"), File("content", b"2"), File("mode", b"1", is_executable=True)]
+    checksums = {"a": checksums_of(first), "b": checksums_of(second)}
+    assert find_overlaps(checksums, ["a", "b"]) == [Overlap("a", "b", ("content", "mode"))]
+
+
+def test_a_file_where_another_package_has_a_folder_is_refused():
+    with pytest.raises(ImageError, match='"docs" is a file in b, and a folder in a'):
+        find_overlaps({"a": {"docs/api/index": ""}, "b": {"docs": ""}}, ["a", "b"])
