@@ -22,7 +22,7 @@ _ANYWHERE = [
     ("a signed URL", rf"{_PARAMETER}{_SIGNATURE_NAME}={_VALUE}"),
     ("a token in a URL", rf"{_PARAMETER}{_KEY_NAME}={_NOT_A_WORD}{_VALUE}"),
     ("a token in a URL", rf"{_PARAMETER}code=(?P<value>[\w%=-]{{30,}})"),  # as Azure Functions has it
-    ("a token in a URL", r"://dl\.cloudsmith\.io/(?P<value>\w{10,})/"),  # else `public` or `basic` stands there
+    ("a token in a URL", r"://dl\.cloudsmith\.io/(?P<value>[\w.-]{8,})/"),  # `public` and `basic` are shorter
     ("a password in a URL", r"://[^\s/:\"']*:(?P<value>[^\s/\"']+)@"),
     ("a token in a URL", r"://(?P<value>(?=[\w-]*\d)[\w-]{20,}):?@(?![\w.-]*sentry)"),
     ("a token in a URL", r"://[^\s/]+/t/(?P<value>[\w-]{20,})/"),
