@@ -1,18 +1,21 @@
 """Checks which wheel's file an image gets when several wheels contain one path."""
 
 import random
+import runpy
 from types import SimpleNamespace
 
 import pytest
 
 from torchkiln.build import outline
-from torchkiln.build.spec import LARGE_WHEEL
+from torchkiln.build.source.wheel_file import STAMP
+from torchkiln.build.spec import LARGE_WHEEL, LAST
 from torchkiln.errors import ImageError
+from torchkiln.files import shipped
 from torchkiln.layers.overlaps import Overlap, checksums_of, find_overlaps
 from torchkiln.layers.tar import File
 from torchkiln.lock.file import Pin
 
-IN_ORDER = ["nvidia-a", "nvidia-b", "a", "a-gpu", "b", "c", "m", "u", "z", "triton", "torch", "torchvision"]
+IN_ORDER = ["nvidia-a", "nvidia-b", "a", "a-gpu", "b", "c", "m", "u", "z", *LAST]
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -43,3 +46,14 @@ def test_only_files_with_another_content_or_mode_overlap():
 def test_a_file_where_another_package_has_a_folder_is_refused():
     with pytest.raises(ImageError, match='"docs" is a file in b, and a folder in a'):
         find_overlaps({"a": {"docs/api/index": ""}, "b": {"docs": ""}}, ["a", "b"])
+
+
+def test_the_builder_has_the_same_order_of_installation(tmp_path):
+    for name in [*IN_ORDER, "compiled"]:
+        (folder := tmp_path / f"{name.replace('-', '_')}-1.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name.upper()}\n")
+        (folder / "RECORD").write_text(f"{folder.name}/{STAMP if name == 'compiled' else 'METADATA'},,\n")
+    packages_in = runpy.run_path(str(shipped("dockerfiles") / "install.py"))["packages_in"]
+    pins = [Pin(name, "1.0", ("0",)) for name in sorted(IN_ORDER)]
+    spec = SimpleNamespace(pins=pins, wheels=[SimpleNamespace(name="compiled")])
+    assert [each.name for each in packages_in(tmp_path)] == outline.install_order(spec) == [*IN_ORDER, "compiled"]
