@@ -11,6 +11,7 @@ import sys
 import pytest
 import uv
 
+from support.awkward_wheels import awkward_project, publish_and_check
 from support.contents import LISTING, files_in_image, settings_of
 from support.index import only_index, sdist, small_index
 from support.nvcc import TOOLS
@@ -72,6 +73,13 @@ def test_the_host_and_the_engine_make_the_same_image(project, index, repository,
         project.docker("rmi", image)
     assert f"opt/torchkiln/{SITE}/nvidia/cu13/lib/libnccl.so" in made[0][0]
     assert made[0] == made[1]
+
+
+def test_the_builder_treats_overlaps_data_folders_and_signed_urls_as_the_host_does(tmp_path, repository):
+    with awkward_project(tmp_path, repository) as project:
+        _, by_builder = publish_and_check(project, repository, "engine")
+        _, by_host = publish_and_check(project, repository, "host")
+    assert by_builder == by_host
 
 
 def test_a_fresh_classic_engine_sends_no_layer_twice(project, repository, tmp_path):
