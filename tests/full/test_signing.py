@@ -87,7 +87,7 @@ def test_images_from_before_the_key_was_set_are_signed_when_they_are_next_used(w
     assert team.ask("push-all")["action"] == "nothing"
     assert (team.ask("status")["state"], jobs_in_ci(team)) == ("current", 0)
     shell(team, VERIFY, f"{repository}:one").expect(0)
-    team.ask("rollback", "--only", "cuda11.7", "--to", first)
+    team.ask("rollback", "--only", "cuda11.7")
     assert old in shell(team, VERIFY, f"{repository}:one").expect(0).out
 
 
