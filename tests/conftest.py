@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("support.pins")  # so that a pin that fails shows
 
 OWN_ENGINE = pytest.StashKey()
 # These start other programs many times over, or download them.
-SLOW_UNIT_TESTS = re.compile(r"test_(locks|workflow\w+|commands|changes|fuzzing)\.py")
+SLOW_UNIT_TESTS = re.compile(r"test_(\w*locks|workflow\w+|commands|changes|fuzzing)\.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -71,6 +71,7 @@ def private_state(tmp_path_factory, monkeypatch):
 def no_known_secrets(monkeypatch):
     """One test's password must not be masked in the next test's messages."""
     monkeypatch.setattr("torchkiln.masking._known", {})
+    monkeypatch.setattr("torchkiln.masking._path_secrets", {}, raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -21,11 +21,23 @@ SECRET_PARAMETER = re.compile(r"auth|key|pass|secret|sig|token", re.IGNORECASE)
 # For a login that no setting holds, such as one that a build's own step prints. `$NAME` is not yet a password.
 PASSWORD_IN_URL = re.compile(r"""://[^\s/:@"]*:(?!\$)([^\s/"]+)@(?!sha256:)""")
 TOKEN_IN_URL = re.compile(rf"""://([^\s/:@"$]{{{SHORTEST_TOKEN_AS_USER},}})@(?!sha256:)""")
+# A query may be a signature under any name, so none is shown. Punctuation at its end belongs to the sentence.
+QUERY_IN_URL = re.compile(r"""\bhttps?://[^\s?#"<>]{1,4000}\?([^\s#"<>`\\]*[^\s#"<>`\\'.,:;)])""", re.IGNORECASE)
+HOST_AND_PATH = re.compile(r"""\bhttps?://(?:[^\s/@"]*@)?([^\s/:@"]+)(?::\d+)?(/[^\s?#"'<>`)]*)""", re.IGNORECASE)
+# The words that index servers put in their paths. Any other long part of such a path may be a token.
+PATH_WORD = re.compile(
+    r"(api|apis|artifactory|artifacts|basic|cpu|cu|cuda|debian|dev|download|downloads|feed|group|groups|hosted|index"
+    r"|internal|local|mirror|mirrors|nightly|packages|packaging|private|prod|project|projects|proxy|public|pypi|python"
+    r"|pytorch|registry|release|releases|remote|repo|repositories|repository|rocm|simple|snapshots|stable|staging|test"
+    r"|torch|ubuntu|v|virtual|wheels|whl|)[0-9]{0,3}",
+    re.IGNORECASE,
+)
 NAME = re.compile(r"[\w./:-]*")
 LONGEST_NAME = 400
 
 _names: set[str] = set()
 _known: dict[str, list[tuple[str, str]]] = {}  # each secret's encodings, each with its anchor
+_path_secrets: dict[str, set[str]] = {}  # by host, the parts of an index's path that may be a token
 
 
 def add_secrets(values: Iterable[str]) -> None:
@@ -35,13 +47,27 @@ def add_secrets(values: Iterable[str]) -> None:
                 _known[secret] = [(form, _anchor(form)) for form in _encodings(secret)]
 
 
+def add_index_secrets(url: str) -> None:
+    """Add the login and the query of a configured index, and each part of its path that is not plainly a name."""
+    add_secrets(url_secrets(url))
+    found = HOST_AND_PATH.search(url)
+    if not found:
+        return
+    parts = {unquote(part) for part in found[2].split("/") if not _is_plain(unquote(part))}
+    _path_secrets.setdefault(found[1].lower(), set()).update(parts)
+    # A part that reads like a name may also be a package's or a folder's, so it is masked only in that host's URLs.
+    add_secrets(part for part in parts if len(part) >= SHORTEST_TOKEN and not re.fullmatch(r"[a-z._-]+[0-9]?", part))
+
+
 def add_public_names(names: Iterable[str]) -> None:
     """Programs read these, and registries show them. A password that is part of one is masked only elsewhere."""
     _names.update(names)
 
 
 def mask(text: str) -> str:
-    spans = [match.span(1) for pattern in (PASSWORD_IN_URL, TOKEN_IN_URL) for match in pattern.finditer(text)]
+    patterns = (PASSWORD_IN_URL, TOKEN_IN_URL, QUERY_IN_URL)
+    spans = [match.span(1) for pattern in patterns for match in pattern.finditer(text)]
+    spans += _secrets_in_paths(text)
     for encodings in list(_known.values()):  # a copy, as another thread may add one
         for form, anchor in encodings:
             if anchor in text:
@@ -78,6 +104,22 @@ def url_secrets(url: str) -> list[str]:
         # A parser takes such a password apart, and may quote one part.
         secrets += re.split(r"[/?#@:\[\]]", longest_login.partition(":")[2])
     return secrets + _query_secrets(rest.partition("?")[2])
+
+
+def _is_plain(part: str) -> bool:
+    """Return whether this part of a path is a short word or number, or is made of the words that servers use."""
+    if len(part) < SHORTEST or (len(part) < SHORTEST_TOKEN and re.fullmatch(r"[a-z._+-]+|[0-9.]+", part)):
+        return True
+    words = re.split(r"[._+@-]", part)
+    return all(map(PATH_WORD.fullmatch, words)) and any(word[:1].isalpha() for word in words)
+
+
+def _secrets_in_paths(text: str) -> Iterator[tuple[int, int]]:
+    for url in HOST_AND_PATH.finditer(text) if _path_secrets else ():
+        secrets = _path_secrets.get(url[1].lower(), ())
+        for part in re.finditer(r"[^/]*[^/.,:;]", url[2]):
+            if unquote(part[0]) in secrets:
+                yield url.start(2) + part.start(), url.start(2) + part.end()
 
 
 def _is_in_a_name(match: re.Match[str]) -> bool:

@@ -52,6 +52,8 @@ class Claims:
     suite: Suite | None = None
     platform: str = AMD64.platform
     kernels: tuple[tuple[str, bool], ...] = ()  # whether a source package must have some, where its entry says
+    locked: tuple[str, ...] = ()  # what the lock was made for, as name[extras]; all that these need must be there
+    overrides: tuple[str, ...] = ()  # the requirements that replaced any others of the same name in that lock
 
     @property
     def architecture(self) -> Architecture:
@@ -103,6 +105,17 @@ class OwnDockerfile:
 
 
 @dataclass(frozen=True)
+class ProjectIndex:
+    """An index that a project's own files declare."""
+
+    url: str = field(repr=False)  # empty if a source names an index that the project does not declare
+    name: str = ""
+    explicit: bool = False  # only a package whose source names it comes from it
+    default: bool = False
+    is_flat: bool = False  # a list of files, as for --find-links
+
+
+@dataclass(frozen=True)
 class Dependencies:
     """What goes into a row's lock besides its `packages`. Requirements are valid PEP 508."""
 
@@ -113,6 +126,12 @@ class Dependencies:
     test_preferred: tuple[str, ...] = ()
     hashes: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)  # a project's lock's, by pin
     indexes: Mapping[str, str] = field(default_factory=dict, repr=False)  # why the project needs each, by its URL
+    # As `hashes`, for the pins of which a project's lock has only other platforms' wheels.
+    other_hashes: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    origins: Mapping[str, str] = field(default_factory=dict, repr=False)  # the index that a lock names, by package
+    sources: Mapping[str, ProjectIndex] = field(default_factory=dict)  # the only index that a package may come from
+    project_indexes: tuple[ProjectIndex, ...] = ()  # in the order in which uv searches them
+    index_strategy: str = ""
     from_project: bool = False  # a pyproject.toml or a lock was read
     left_out: tuple[str, ...] = ()  # of the files, each in a sentence that says why
 

@@ -53,11 +53,13 @@ def test_tensorboard_works_with_torch_1_9(project):
 def test_a_row_is_held_to_the_packages_that_it_names(project):
     row = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'
     project.write("versions.toml", f'packages = ["opencv-python", "transformers>=4.50"]\n{row}')
+    assert 'Write "transformers<4.50"' in project.run("lock").expect(2).err
+    project.edit("versions.toml", '>=4.50"]', '>=4.50,<4.52"]\nwaive = "torch-too-old"')
     findings = project.run("build", "--allow-cpu", "--json").expect(1).row["findings"]
     assert [finding["check"] for finding in findings] == ["import-broken"] * 2
     fixes = " ".join(finding["fix"] for finding in findings)
     assert 'pip install "transformers<4.50"' in fixes
-    project.edit("versions.toml", ">=4.50", "<4.50")
+    project.edit("versions.toml", '>=4.50,<4.52"]\nwaive = "torch-too-old"', '"]')
     advised = fixes.partition("for a row set ")[2].partition("].")[0]
     test = "python -c 'import transformers; assert transformers.is_torch_available(); transformers.BertModel'"
     project.edit("versions.toml", "[[matrix]]", f'{advised}]\ntest = "{test}"\n[[matrix]]')

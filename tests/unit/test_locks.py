@@ -104,31 +104,29 @@ def test_an_index_with_another_build_of_torch_gives_no_lock(project, index):
 def with_torch_extra(index):
     for version, torch in [("4.50", ">=1.9,<2"), ("4.51", ">=2.0"), ("4.52", ">=2.1"), ("5.0", ">2.0.0")]:
         requires = [f'torch{torch}; extra == "torch"', 'accelerate; extra == "torch"', 'torch>=9; extra == "dev"']
-        index.add("transformers", version, requires=requires)
+        index.add("models", version, requires=requires)
     index.add("accelerate", "1.0")
-    index.add("peft", "1.0", requires=["transformers"])
+    index.add("peft", "1.0", requires=["models"])
 
 
-@pytest.mark.parametrize(
-    ("asked", "locked"), [("transformers>=4.50", "4.51"), ("peft", "4.51"), ("transformers==4.50", "4.50")]
-)
+@pytest.mark.parametrize(("asked", "locked"), [("models>=4.50", "4.51"), ("peft", "4.51"), ("models==4.50", "4.50")])
 def test_a_floor_that_only_a_torch_extra_states_is_honoured_and_a_ceiling_is_not(project, index, asked, locked):
     with_torch_extra(index)
     project.edit("versions.toml", "torchvision", asked)
     project.run("lock").expect(0)
-    assert f"transformers=={locked}" in pins(project)
+    assert f"models=={locked}" in pins(project)
     assert "accelerate==1.0" not in pins(project)
 
 
 def test_a_floor_that_no_release_meets_is_refused_unless_it_is_waived(project, index):
     with_torch_extra(index)
-    project.edit("versions.toml", "torchvision", "transformers>=4.52")
-    assert "transformers==5.0 needs torch>2.0.0" in project.run("lock").expect(2).err
+    project.edit("versions.toml", "torchvision", "models>=4.52")
+    assert "models==5.0 needs torch>2.0.0" in project.run("lock").expect(2).err
     project.edit("versions.toml", ">=4.52", "==4.52")
-    assert "transformers==4.52 needs torch>=2.1" in project.run("lock").expect(2).err
+    assert "models==4.52 needs torch>=2.1" in project.run("lock").expect(2).err
     project.edit("versions.toml", "[[matrix]]", 'waive = "torch-too-old"\n[[matrix]]')
     project.run("lock").expect(0)
-    assert "transformers==4.52" in pins(project)
+    assert "models==4.52" in pins(project)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.in_process import run_here
-from support.index import only_index
+from support.index import only_index, small_index
 from support.project import Project
 from support.registries import serving
 from torchkiln import load, masking
@@ -108,6 +108,50 @@ def test_names_that_programs_read_stay_whole_though_a_password_is_part_of_them(t
     assert (row["id"], row["tags"]) == ("cuda11.7-torch2.0.0", ["ghcr.io/acmeml/x:one"])
     masking.add_secrets(["acmeml"])
     assert masking.mask("acmeml for ghcr.io/acmeml/x:one@sha256:00") == "*** for ghcr.io/acmeml/x:one@sha256:00"
+
+
+@pytest.mark.parametrize("token", ["Zq7Xk9wLm3zQv8wA", "onlylowercaseletters", "Zq7Xk"])
+@pytest.mark.parametrize("setting", ["UV_INDEX", "PIP_INDEX_URL", "torch_index", "source"])
+def test_a_token_in_the_path_of_an_index_that_is_down_is_masked(tmp_path, setting, token):
+    project = Project(tmp_path).write("versions.toml", ROW)
+    with small_index() as index, serving(lambda handler: handler.reply(503)) as address:
+        env, url = only_index(index.url, os.environ), f"http://{address}/{token}/acme/python/simple"
+        if setting == "torch_index":
+            project.write("versions.toml", f'torch_index = "{url}"\n{ROW}')
+        elif setting == "source":
+            own = f'sources.a.index = "a"\nindex = [{{ name = "a", url = "{url}", explicit = true }}]'
+            project.write("app/pyproject.toml", f'[project]\ndependencies = ["a"]\n[tool.uv]\n{own}')
+            project.write("versions.toml", f'requirements = "app/pyproject.toml"\n{ROW}')
+        else:
+            env[setting] = url
+        ran = run_here(project, "lock", "--json", UV_HTTP_RETRIES="0", **env)
+    assert token not in ran.text
+    assert f"http://{address}/***/acme/python/simple/" in ran.expect(3).err
+
+
+def test_a_name_in_an_indexs_path_is_masked_only_in_that_hosts_urls(tmp_path, capsys):
+    text = "research-tools 1.0 from https://{}/{}/simple/a/"
+    index = "https://a.example/research-tools/simple"
+    for host, part in [("a.example", "***"), ("b.example", "research-tools")]:
+        shown(text.format(host, "research-tools"), tmp_path, UV_INDEX=index)
+        assert json.loads(capsys.readouterr().out)["error"]["message"] == text.format(host, part)
+
+
+@pytest.mark.parametrize("query", ["sp=r&sig=S3cr3t%2F", "X-Amz-Signature=S3cr3t", "S3cr3t"])
+def test_no_query_of_any_url_is_shown(tmp_path, capsys, query):
+    files = shown(f"See (https://a.example/a.whl?{query}).", tmp_path)
+    out, err = capsys.readouterr()
+    assert json.loads(out)["error"]["message"] == "See (https://a.example/a.whl?***)."
+    assert "S3cr3t" not in err + files
+
+
+@pytest.mark.parametrize("task", ["plan", "lock"])
+def test_the_signed_url_of_a_wheel_is_not_shown(tmp_path, task):
+    project = Project(tmp_path)
+    with small_index() as index:
+        project.write("versions.toml", f'packages = "a @ {index.url}/a-1-py3-none-any.whl?sp=r&sig=S3cr3t"\n{ROW}')
+        ran = run_here(project, task, "--json", **only_index(index.url, os.environ))
+    assert "a-1-py3-none-any.whl?***" in ran.text and "S3cr3t" not in ran.text
 
 
 def test_a_mistake_quotes_a_url_that_has_no_login(tmp_path):

@@ -7,7 +7,7 @@ A credential helper's login and a registry's token are added when they arrive.
 import base64
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +16,14 @@ from pydantic import BaseModel
 from torchkiln.dockerfile.secrets import secret_values
 from torchkiln.errors import ConfigError
 from torchkiln.lock.host_settings import netrc_logins, pip_settings, uv_tables
-from torchkiln.masking import add_public_names, add_secrets, login_secrets, url_secrets
+from torchkiln.masking import add_index_secrets, add_public_names, add_secrets, login_secrets, url_secrets
 from torchkiln.row import Row
 
 UNREADABLE = (ConfigError, OSError, ValueError, RuntimeError)  # the last: no home folder
 URL_SETTING = re.compile(r"index|proxy|mirror|find.links|url", re.IGNORECASE)
 # In a secret that is a file of settings, such as a .env, a .netrc or JSON.
 SETTING = re.compile(r"""(?:auth|key|password|secret|token)["']?[\s=:]{1,9}["']?([^\s"',]{8,})""", re.IGNORECASE)
+INDEX_SETTING = re.compile(r"index|mirror|find.links", re.IGNORECASE)
 OUR_VARIABLE = re.compile(r"(PIP|UV|TORCHKILN)_.*|(HTTPS?|FTP|ALL)_PROXY", re.IGNORECASE)
 
 
@@ -38,13 +39,13 @@ class _DockerConfig(BaseModel):
 
 def add_host_secrets() -> None:
     """A file that cannot be read is reported by the step that needs it."""
-    add_secrets(_in_variables())
+    _add_variables()
     for user, password in netrc_logins().values():
         add_secrets(login_secrets(user, password) if password else ())
     with suppress(*UNREADABLE):
-        add_secrets(_in_urls(pip_settings()))
+        _add_urls(pip_settings())
     with suppress(*UNREADABLE):
-        add_secrets(_in_docker_config())
+        _add_docker_config()
 
 
 def add_row_secrets(rows: Sequence[Row]) -> None:
@@ -53,8 +54,12 @@ def add_row_secrets(rows: Sequence[Row]) -> None:
         with suppress(*UNREADABLE):
             for table in uv_tables(root):
                 urls.update(table.urls)
+    for row in rows:
+        asked = row.dependencies
+        urls.update(index.url for index in [*asked.project_indexes, *asked.sources.values()])
+        urls.update(asked.indexes)
     for url in urls:
-        add_secrets(url_secrets(url))
+        add_index_secrets(url)
     for row in {row.dockerfile.secrets: row for row in rows if row.dockerfile}.values():
         lines = secret_values(row)
         add_secrets([*lines, *(value for line in lines for value in SETTING.findall(line))])
@@ -62,28 +67,31 @@ def add_row_secrets(rows: Sequence[Row]) -> None:
         add_public_names([row.id, *row.tags, *row.repositories, *row.gpu_runner, row.staging or ""])
 
 
-def _in_variables() -> Iterator[str]:
+def _add_variables() -> None:
     for name, value in os.environ.items():
         if name.startswith("UV_") and name.endswith(("_PASSWORD", "_TOKEN")):
             user = os.environ.get(name.removesuffix("_PASSWORD") + "_USERNAME", "")
-            yield from login_secrets(user, value) if value else ()
+            add_secrets(login_secrets(user, value) if value else ())
         elif OUR_VARIABLE.fullmatch(name):
-            yield from _in_urls({name: value})
+            _add_urls({name: value})
 
 
-def _in_urls(settings: Mapping[str, str]) -> Iterator[str]:
+def _add_urls(settings: Mapping[str, str]) -> None:
     for name, value in settings.items():
         if "://" in value or URL_SETTING.search(name):  # a proxy may have no scheme
             for url in re.split(r"\s(?=\S*://)", value):  # not at every space, which may be part of a password
-                yield from url_secrets(url)
+                if INDEX_SETTING.search(name):
+                    add_index_secrets(url)
+                else:
+                    add_secrets(url_secrets(url))
 
 
-def _in_docker_config() -> Iterator[str]:
+def _add_docker_config() -> None:
     folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
     config = _DockerConfig.model_validate_json((folder / "config.json").read_bytes())
     for proxies in config.proxies.values():
-        yield from _in_urls(proxies)
+        _add_urls(proxies)
     for login in config.auths.values():
-        yield login.identitytoken or ""
+        add_secrets([login.identitytoken or ""])
         user, _, password = base64.b64decode(login.auth or "").decode(errors="replace").partition(":")
-        yield from login_secrets(user, password) if password else ()
+        add_secrets(login_secrets(user, password) if password else ())

@@ -117,6 +117,11 @@ def limits(torch: str) -> dict[str, str]:
     return {name: name + specifier for name, specifier in _entries_for(torch, "limits").items()}
 
 
+def working_releases(torch: str) -> dict[str, str]:
+    """Return the range that works with this torch, for each package whose own metadata allows more."""
+    return _entries_for(torch, "working_releases")
+
+
 def needed_with(torch: str) -> dict[str, str]:
     """For each package that this torch works with, another that it then imports and does not declare."""
     return _entries_for(torch, "needed_with")

@@ -191,6 +191,9 @@ def _run_probe(launcher: Launcher, claims: Claims) -> _Attempt:
     if launcher.runner.is_in_place:
         arguments.append("--in-place")
     arguments += [f"--package={name}" for name in claims.packages]
+    if claims.locked:
+        arguments.append("--dependencies")
+        arguments += [f"--with-extras={line}" for line in (*claims.locked, *claims.overrides) if "[" in line]
     if launcher.image.cmd and not launcher.image.entrypoint:
         arguments.append(f"--command={launcher.image.cmd[0]}")
     # A cluster may name the user that it puts in place of root, which would hide that the image does not.

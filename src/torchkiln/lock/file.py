@@ -12,13 +12,18 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, ValidationError
 
 from torchkiln.errors import ConfigError
+from torchkiln.fingerprint import digest
+from torchkiln.lock.fitness import unfit_pins
 from torchkiln.lock.request import OTHER_LISTS, Request
 from torchkiln.lock.source.folders import content_hash
+from torchkiln.matrix.dependencies.declared import is_torch_index
+from torchkiln.matrix.dependencies.hashes import hashes_of
 from torchkiln.matrix.suite import TEST_PINS_LINE
 from torchkiln.row import Row, SourcePackage
 from torchkiln.target import AMD64
 
 FORMAT = 1
+INDEXES = "indexes"  # a key of the header, which a lock that was written without it may lack
 MAX_CHARACTERS = 10_000_000
 FIRST_LINE = re.compile(r"# torchkiln lock, format (?P<format>\d{1,9})\b(?:, (?P<count>\d{1,9}) pins?\b)?.*\n")
 SECOND_LINE = re.compile(r"# for (\{.*\})\n")
@@ -45,7 +50,7 @@ class Pin:
 
     @property
     def with_hashes(self) -> str:
-        return self.requirement + "".join(f" \\\n    --hash=sha256:{digest}" for digest in self.hashes) + "\n"
+        return self.requirement + "".join(f" \\\n    --hash=sha256:{each}" for each in self.hashes) + "\n"
 
     def __str__(self) -> str:
         source = f", from the torch index, {self.variant}" if self.variant else ""
@@ -81,6 +86,12 @@ class Lock:
     @property
     def pin_count(self) -> int:
         return len(self.pins) + len(self.test_pins) + sum(len(source.own_pins) for source in self.sources)
+
+    @property
+    def every_pin(self) -> list[Pin]:
+        """Return the pins of the image, the tests and the builds, and one for each sdist that is compiled."""
+        sdists = [Pin(source.name, source.version, (source.hash,)) for source in self.sources if source.version]
+        return [*self.pins, *self.test_pins, *(pin for source in self.sources for pin in source.own_pins), *sdists]
 
     def build_pins(self, source: Source) -> tuple[Pin, ...]:
         return (*(pin for pin in self.pins if pin.name in source.image_pins), *source.own_pins)
@@ -122,6 +133,7 @@ def request_of(row: Row) -> dict[str, Any]:
     return {
         **({"source_packages": sources} if sources else {}),
         **{key: sorted(set(entries)) for key, entries in others.items() if entries},  # earlier locks have none
+        **({INDEXES: indexes} if (indexes := indexes_digest(row)) else {}),
         **({} if row.target.architecture == AMD64 else {"platform": row.platform}),
         "cuda": row.cuda,
         "torch": row.torch,
@@ -129,6 +141,22 @@ def request_of(row: Row) -> dict[str, Any]:
         "flavor": row.flavor,
         "packages": sorted(set(row.packages)),
     }
+
+
+def indexes_digest(row: Row) -> str:
+    """Return a hash of where the project's files say that packages come from. It is empty if they do not say."""
+    asked = row.dependencies
+
+    def place(url: str) -> str:
+        return re.sub(r"(?<=://)[^/]*@|\?.*|/$", "", url)
+
+    sources = {name: place(index.url) or index.name for name, index in asked.sources.items()}
+    searched = [index for index in asked.project_indexes if not (index.explicit or is_torch_index(index.url))]
+    order = [[place(index.url), index.default] for index in searched]
+    unhashed = sorted(map(place, asked.indexes.keys() & asked.origins.values()))
+    if not (sources or order or unhashed):
+        return ""
+    return digest([sources, order, unhashed, asked.index_strategy])[:16]
 
 
 def _source_request(package: SourcePackage) -> dict[str, object]:
@@ -235,16 +263,37 @@ def _pins(text: str, position: int, taken: Collection[str] = ()) -> tuple[dict[s
 
 
 def current_lock(row: Row) -> Lock | None:
-    """The row's lock, unless it is missing, the row has been edited since, or the row needs none."""
+    """Return the row's lock, unless the row needs none, or it is missing, for another request or wrong."""
     if not row.has_lock:
         return None
     lock = read_lock(lock_path(row))
-    return lock if lock and lock.request == request_of(row) else None
+    return lock if lock and _is_for(row, lock) and not lock_fault(row, lock) else None
 
 
-def missing_lock(row: Row) -> ConfigError:
-    state = "is out of date" if lock_path(row).exists() else "is missing"
-    return ConfigError(f"locks/{row.id}.txt {state}.", f"Run `torchkiln lock --only {row.id}`, and commit it.")
+def _is_for(row: Row, lock: Lock) -> bool:
+    """Return whether the lock was made for what the row asks for now, wherever its packages came from."""
+    return lock.request | {INDEXES: ""} == request_of(row) | {INDEXES: ""}
+
+
+def lock_fault(row: Row, lock: Lock) -> str:
+    """Return what is wrong with a lock for the packages that the row asks for, as far as can be told offline."""
+    if not _is_for(row, lock):
+        return ""
+    if lock.request.get(INDEXES) not in (None, indexes_digest(row)):
+        return "The project's indexes or sources have changed."
+    for pin in lock.every_pin:
+        hashes = None if pin.variant else hashes_of(row.dependencies.hashes, pin.requirement)
+        if hashes and not hashes.issuperset(pin.hashes):
+            return f"It has a file of {pin.requirement} that the project's lock does not have the hash of."
+    unfit = next(unfit_pins(row, {pin.name: pin.version for pin in lock.pins + lock.test_pins}), None)
+    return unfit.message if unfit else ""
+
+
+def missing_lock(row: Row, fault: str = "") -> ConfigError:
+    """Return the error for a row with no current lock. `fault` says what is wrong with the one that it has."""
+    lock = read_lock(lock_path(row))
+    state = f"is out of date. {fault or lock_fault(row, lock)}".strip() if lock else "is missing."
+    return ConfigError(f"locks/{row.id}.txt {state}", f"Run `torchkiln lock --only {row.id}`, and commit it.")
 
 
 def moves(old: Lock | None, new: Lock) -> list[Move]:

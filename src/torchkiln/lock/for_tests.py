@@ -3,12 +3,15 @@
 import os
 import re
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
-from torchkiln.lock.file import current_lock, missing_lock
-from torchkiln.lock.network import host_network
-from torchkiln.lock.resolver import GLIBCS, target_options
+from torchkiln.lock.compiling import GLIBCS, target_options
+from torchkiln.lock.file import Pin, current_lock, missing_lock
+from torchkiln.lock.index import open_index
+from torchkiln.lock.network import Network, host_network
 from torchkiln.lock.uv import run_uv
 from torchkiln.row import Row, SuiteFile
 
@@ -25,24 +28,44 @@ def fetch_test_packages(row: Row) -> list[SuiteFile]:
         return []
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as name:
         folder = Path(name)
-        (folder / "pins.txt").write_text("".join(pin.with_hashes for pin in lock.test_pins), encoding="utf-8")
-        _install(row, folder)
+        for network, pins in _by_index(row, lock.test_pins, folder):
+            (folder / "pins.txt").write_text("".join(pin.with_hashes for pin in pins), encoding="utf-8")
+            _install(row, network, folder)
         target = folder / "packages"
         return [_read(path, path.relative_to(target)) for path in sorted(target.rglob("*")) if path.is_file()]
 
 
-def _install(row: Row, folder: Path) -> None:
+def _by_index(row: Row, pins: Sequence[Pin], folder: Path) -> Iterator[tuple[Network, list[Pin]]]:
+    """Yield the pins that each index has the files of, with settings in which uv searches that index first."""
+    network = host_network(row)
+    groups: dict[str | None, list[Pin]] = {}
+    with open_index(network, folder) as index:
+        for pin in pins:
+            url = None
+            if "://" not in pin.version and (network.extra_indexes or pin.name in network.sources):
+                url = index.index_with(pin.name, pin.version, pin.hashes)
+                if url is None:
+                    raise _not_fetched(row, f"No index that {pin.requirement} may come from has its file.")
+            groups.setdefault(url, []).append(pin)
+    for url, group in groups.items():
+        yield replace(network, extra_indexes=(url, *network.extra_indexes)) if url else network, group
+
+
+def _install(row: Row, network: Network, folder: Path) -> None:
     command = ["pip", "install", "--target", "packages", "--no-deps", "--require-hashes", "-r", "pins.txt"]
-    # Every file is held to its hash, so it is safe to take it from whichever index has it.
-    command += ["--index-strategy", "unsafe-first-match", "--link-mode", "copy"]
+    command += ["--index-strategy", "first-index", "--link-mode", "copy"]
     said = ""
     for glibc in GLIBCS:
         try:
-            run_uv([*command, *target_options(row, glibc)], host_network(row), folder)
+            run_uv([*command, *target_options(row, glibc)], network, folder)
             return
         except ConfigError as error:
             said = error.output
-    raise ConfigError(
+    raise _not_fetched(row, said)
+
+
+def _not_fetched(row: Row, said: str) -> ConfigError:
+    return ConfigError(
         "This row's `test_packages` cannot be fetched as the lock has them.",
         f"Try `torchkiln lock --upgrade --only {row.id}`. One that must be compiled goes in `packages`.",
         output=said,

@@ -1,4 +1,4 @@
-"""The host's index, login, proxy and CA settings, in the form that uv and a build take them.
+"""The host's and the project's indexes, and the host's logins, proxy and CAs, as uv and a build take them.
 
 Local folders and constraints in those settings belong to the host, and are left out.
 """
@@ -6,16 +6,17 @@ Local folders and constraints in those settings belong to the host, and are left
 import os
 import posixpath
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
+from torchkiln import compat
 from torchkiln.certificates import ca_bundle
 from torchkiln.lock.host_settings import netrc_logins, pip_settings, uv_tables
-from torchkiln.masking import add_secrets, url_secrets
-from torchkiln.matrix.dependencies.declared import is_torch_index
-from torchkiln.row import Row
+from torchkiln.masking import add_index_secrets
+from torchkiln.matrix.dependencies.declared import is_pypi, is_pytorch_org, is_torch_index
+from torchkiln.row import ProjectIndex, Row
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 PROXY_VARIABLES = [case(f"{name}_proxy") for name in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
@@ -26,6 +27,7 @@ class Network:
     index: str | None = None
     extra_indexes: tuple[str, ...] = ()
     index_strategy: str = "first-index"
+    sources: Mapping[str, str] = field(default_factory=dict)  # the only index that a package may come from, by name
     insecure_hosts: tuple[str, ...] = ()
     timeout: str = "120"
     torch_index: str = TORCH_INDEX
@@ -45,6 +47,13 @@ class Network:
         return {name: value for name, value in env.items() if value}
 
     @property
+    def builder_env(self) -> dict[str, str]:
+        """Return uv's variables for an install of pins with hashes, which looks in the packages' own indexes first."""
+        bound = [url for url in self.sources.values() if url and url != self.index]
+        indexes = dict.fromkeys([*bound, *self.extra_indexes])
+        return replace(self, extra_indexes=tuple(indexes)).uv_env
+
+    @property
     def pip_conf(self) -> str:
         """For a `pip install` in the user's own Dockerfile."""
         settings = {
@@ -57,7 +66,8 @@ class Network:
 
     @property
     def urls(self) -> list[str]:
-        return [self.index or "", *self.extra_indexes, self.torch_index, self.apt_mirror, *self.proxies.values()]
+        indexes = [self.index or "", *self.extra_indexes, *dict.fromkeys(self.sources.values()), self.torch_index]
+        return [*indexes, self.apt_mirror, *self.proxies.values()]
 
     def login_for(self, url: str) -> tuple[str, str] | None:
         """The URL's own, or that of the nearest index on its host: each project there may have a token of its own."""
@@ -72,32 +82,95 @@ class Network:
 
 
 def host_network(row: Row) -> Network:
-    pip = pip_settings()
-    index, extras = _uv_indexes(row.root)
-    if row.dependencies.from_project:  # whose pyproject.toml names the index of one build, where the row chooses
-        index = "" if is_torch_index(index) else index
-        extras = [url for url in extras if not is_torch_index(url)]
-    strategy = "first-index"
-    if not extras:
-        extras = pip.get("extra-index-url", "").split()
-        if any(map(_is_remote, extras)):
-            strategy = "unsafe-best-match"  # what pip does with several indexes
-    index = index or pip.get("index-url", "")
+    pip, asked = pip_settings(), row.dependencies
+    indexes = _Indexes(row, pip)
     timeout = os.environ.get("UV_HTTP_TIMEOUT") or pip.get("timeout") or pip.get("default-timeout") or ""
+    torch_index = _with_login((row.torch_index or TORCH_INDEX).rstrip("/"))
     network = Network(
-        index=_with_login(index) if _is_remote(index) else None,
-        extra_indexes=tuple(_with_login(url) for url in extras if _is_remote(url)),
-        index_strategy=os.environ.get("UV_INDEX_STRATEGY") or strategy,
+        index=indexes.default if _is_remote(indexes.default) else None,
+        extra_indexes=tuple(filter(_is_remote, indexes.extras)),
+        index_strategy=os.environ.get("UV_INDEX_STRATEGY") or asked.index_strategy or indexes.strategy,
+        sources=indexes.sources(f"{torch_index}/{compat.variant(row.cuda)}"),
         insecure_hosts=(*os.environ.get("UV_INSECURE_HOST", "").split(), *pip.get("trusted-host", "").split()),
         timeout=timeout if timeout.isdigit() else Network.timeout,
-        torch_index=_with_login((row.torch_index or TORCH_INDEX).rstrip("/")),
+        torch_index=torch_index,
         apt_mirror=_with_login((row.apt_mirror or "").rstrip("/")),
         ca_bundle=ca_bundle(pip.get("cert")),
         proxies={name: os.environ[name] for name in PROXY_VARIABLES if os.environ.get(name)},
     )
     for url in network.urls:  # as they are now, and with the logins that were just added
-        add_secrets(url_secrets(url))
+        add_index_secrets(url)
     return network
+
+
+class _Indexes:
+    """Orders the indexes as uv does: its variables, the project's files, then its settings. pip's come last."""
+
+    def __init__(self, row: Row, pip: Mapping[str, str]) -> None:
+        self._asked = asked = row.dependencies
+        variables, settings = _in_uv_variables(), _in_uv_settings(row.root)
+        pip_default = _with_login(pip.get("index-url", ""))
+        pip_extras = [_with_login(url) for url in pip.get("extra-index-url", "").split() if _is_remote(url)]
+        self._by_name = {index.name: index.url for index in reversed(variables) if index.name}
+        # The machine's spelling of an index wins, as it may have the login.
+        urls = [*(index.url for index in [*variables, *settings]), pip_default, *pip_extras]
+        self._known = {place_of(url): url for url in reversed(urls) if is_valid_url(url)}
+        own_places = {place_of(index.url) for index in asked.project_indexes if is_valid_url(index.url)}
+        defaults = [index.url for index in variables if index.default]
+        defaults += [index.url for index in settings if index.default and place_of(index.url) not in own_places]
+        self._pypi = next(filter(_is_remote, [*self._for_row(defaults), pip_default]), "")
+
+        own = [replace(index, url=self._url_of(index)) for index in asked.project_indexes if not index.is_flat]
+        self._known = {place_of(index.url): index.url for index in own if is_valid_url(index.url)} | self._known
+        settings = [index for index in settings if place_of(index.url) not in own_places]
+        settings = [index for index in settings if index.name not in self._by_name]
+        own = [index for index in own if not (index.explicit or is_torch_index(index.url))]
+        searched = [index for index in [*variables, *own, *settings] if not index.explicit]
+        self.default = next(iter(self._for_row(index.url for index in searched if index.default)), pip_default)
+        self.extras = self._for_row(index.url for index in searched if not index.default)
+        self.strategy = "first-index"
+        if pip_extras and not self.extras and not own:
+            self.extras, self.strategy = pip_extras, "unsafe-best-match"  # what pip does with several indexes
+        elif pip_extras and all(index in own or index.default for index in searched):
+            # uv knows nothing of pip's indexes, so they must not get ahead of the project's.
+            own_default = [self.default] if any(index.default for index in own) else []
+            self.extras = list(dict.fromkeys([*self.extras, *own_default, *pip_extras]))
+
+    def sources(self, torch_folder: str) -> dict[str, str]:
+        """Return the only index that each package may come from. It is empty where torchkiln cannot use that index."""
+        sources = {}
+        for name, url in self._asked.origins.items():
+            # The machine may reach PyPI only through a mirror, and with one index there is nothing to choose.
+            known = self._known.get(place_of(url)) if is_valid_url(url) and not is_pypi(url) else None
+            if known and (self.extras or known != self.default):
+                sources[name] = known
+        for name, index in self._asked.sources.items():
+            url = torch_folder if is_pytorch_org(index.url) else self._url_of(index)
+            sources[name] = url if _is_remote(url) and not index.is_flat else ""
+        return sources
+
+    def _url_of(self, index: ProjectIndex) -> str:
+        """Return the URL at which this machine reaches a project's index, with its login."""
+        if index.name in self._by_name:
+            return self._by_name[index.name]
+        if is_pypi(index.url):
+            return self._pypi or index.url
+        url = _with_login(index.url, index.name)
+        known = self._known.get(place_of(url), url) if is_valid_url(url) else url
+        return url if "@" in url and "@" not in known else known
+
+    def _for_row(self, urls: Iterable[str]) -> list[str]:
+        """Leave out PyTorch's index where a project names it for one build, as the row chooses the build."""
+        return list(dict.fromkeys(url for url in urls if not (self._asked.from_project and is_torch_index(url))))
+
+
+def place_of(url: str) -> str:
+    """Return what tells one index from another: its host, port and path."""
+    if not is_valid_url(url):
+        return url
+    parts = urlsplit(url)
+    port = "" if parts.port in (None, {"http": 80, "https": 443}.get(parts.scheme)) else f":{parts.port}"
+    return f"{parts.hostname}{port}{parts.path.rstrip('/')}"
 
 
 def is_valid_url(url: str) -> bool:
@@ -112,21 +185,25 @@ def _is_remote(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def _uv_indexes(root: Path) -> tuple[str, list[str]]:
-    def named(entry: str) -> str:
-        match = re.fullmatch(r"([\w.-]+)=(.+)", entry)
-        return _with_login(match[2], match[1]) if match else entry
+def _in_uv_variables() -> list[ProjectIndex]:
+    found = []
+    for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
+        value, is_default = os.environ.get(variable, ""), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+        for entry in filter(None, [value] if is_default else value.split()):
+            named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
+            name, url = named.groups() if named else ("", entry)
+            found.append(ProjectIndex(_with_login(url, name), name, default=is_default))
+    return found
 
-    env = os.environ
-    defaults = [named(env.get("UV_DEFAULT_INDEX", "")), env.get("UV_INDEX_URL", "")]
-    extras = [*map(named, env.get("UV_INDEX", "").split()), *env.get("UV_EXTRA_INDEX_URL", "").split()]
+
+def _in_uv_settings(root: Path) -> list[ProjectIndex]:
+    found = []
     for table in uv_tables(root):
         for index in table.index:
-            if not index.explicit:
-                (defaults if index.default else extras).append(_with_login(index.url, index.name))
-        defaults.append(table.index_url)
-        extras += table.extra_index_url
-    return next(filter(None, defaults), ""), extras
+            found.append(ProjectIndex(_with_login(index.url, index.name), index.name, index.explicit, index.default))
+        found.append(ProjectIndex(_with_login(table.index_url), default=True))
+        found += [ProjectIndex(_with_login(url)) for url in table.extra_index_url]
+    return [index for index in found if index.url]
 
 
 def _with_login(url: str, index_name: str = "") -> str:

@@ -2,17 +2,20 @@
 
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from torchkiln import compat
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.files import write_atomically
+from torchkiln.lock.compiling import uv_platform
 from torchkiln.lock.file import Lock, lock_path, parse_lock, read_lock, request_of
+from torchkiln.lock.index import open_index
 from torchkiln.lock.network import host_network
-from torchkiln.lock.resolver import Resolver, uv_platform
+from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.source.reading import run_time_requirements
-from torchkiln.lock.source.resolve import find_sources, lock_source
-from torchkiln.lock.sources import check_indexes
+from torchkiln.lock.source.resolve import find_sources, lock_source, with_sources_of
+from torchkiln.lock.sources import check_indexes, with_located_pins
 from torchkiln.lock.uv import Conflict, run_uv
 from torchkiln.row import Row
 from torchkiln.wording import listed
@@ -23,20 +26,23 @@ def write_lock(row: Row, *, upgrade: bool = False) -> Lock:
     earlier = None if upgrade else read_lock(lock_path(row)) or _neighbouring_lock(row)
     network = host_network(row)
     check_indexes(row.dependencies, network)
-    with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
-        resolver = Resolver(row, earlier, network, Path(folder))
-        found = find_sources(resolver, earlier)
+    with tempfile.TemporaryDirectory(prefix="torchkiln-") as name, open_index(network, Path(name)) as index:
+        network = with_located_pins(row.dependencies, network, index)
+        found = find_sources(Resolver(row, earlier, network, index, Path(name)), earlier)
+        network = with_sources_of(found, network, index)
+        new_resolver = partial(Resolver, row, earlier, network, index, Path(name))
+        resolver = new_resolver()
         needs = {each.package.name: run_time_requirements(each, row) for each in found}
         try:
             pins = resolver.pins([line for lines in needs.values() for line in lines])
         except Conflict as error:
-            limits = [limit for name, limit in compat.limits(str(row.torch)).items() if name in error.output]
+            limits = [limit for each, limit in compat.limits(str(row.torch)).items() if each in error.output]
             if limits:  # uv says that "you require" them
                 error.hint += f"\ntorchkiln adds {listed(limits)}, which torch {row.torch} needs and does not declare."
-            for name, lines in needs.items():
-                error.hint += f"\n{name} needs {listed(lines)}, unless its entry has `requires`." if lines else ""
+            for package, lines in needs.items():
+                error.hint += f"\n{package} needs {listed(lines)}, unless its entry has `requires`." if lines else ""
             raise
-        sources = tuple(lock_source(Resolver(row, earlier, network, Path(folder)), each, pins) for each in found)
+        sources = tuple(lock_source(new_resolver(), each, pins) for each in found)
         lock = Lock(request_of(row), pins, test_pins=resolver.test_pins(pins), sources=sources)
     try:
         parse_lock(str(lock))  # or every later run would refuse it

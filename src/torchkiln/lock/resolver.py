@@ -1,13 +1,12 @@
 """Chooses a row's releases and their files, through uv."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import tomli
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -15,32 +14,23 @@ from packaging.utils import canonicalize_name
 from torchkiln import compat
 from torchkiln.compat.torch_extra import unmet_floor
 from torchkiln.errors import ConfigError
-from torchkiln.lock.file import (
-    Lock,
-    Pin,
-    toolkit_wheels,
-)
+from torchkiln.lock.compiling import Compiler, name_in, newest_patch
+from torchkiln.lock.file import Lock, Pin, toolkit_wheels
+from torchkiln.lock.fitness import TORCH_WAIVER, fitting_releases, unfit_pins
 from torchkiln.lock.index import Index
 from torchkiln.lock.network import Network
 from torchkiln.lock.source.near_misses import refuse_extensions
-from torchkiln.lock.sources import check_hashes
-from torchkiln.lock.uv import Conflict, run_uv
+from torchkiln.lock.sources import allowed_files, other_files
+from torchkiln.lock.uv import Conflict
 from torchkiln.matrix.dependencies.declared import NEVER
+from torchkiln.matrix.dependencies.hashes import hashes_of
 from torchkiln.matrix.dependencies.overrides import as_constraints
+from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of
 from torchkiln.row import Row
 
 # Each is built once for each CUDA version, and all of a row's must come from the same place.
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
-GLIBCS = ("2_28", "2_36")  # the first suits every base that torch itself does, and the second is the default base's
-
-
-def target_options(row: Row, glibc: str) -> list[str]:
-    return ["--python-version", _newest_patch(row), "--python-platform", uv_platform(row, glibc)]
-
-
-def uv_platform(row: Row, glibc: str) -> str:
-    return f"{row.target.architecture.uname}-manylinux_{glibc}"
 
 
 def _variant(row: Row) -> str | None:
@@ -73,9 +63,8 @@ def _partners(row: Row) -> dict[str, str]:
 
 
 class Resolver:
-    def __init__(self, row: Row, earlier: Lock | None, network: Network, folder: Path) -> None:
-        self.row, self.network, self.folder = row, network, folder
-        self.index = Index(network, folder / "ca.pem")
+    def __init__(self, row: Row, earlier: Lock | None, network: Network, index: Index, folder: Path) -> None:
+        self.row, self.network, self.index = row, network, index
         self.variant = _variant(row)
         asked = row.dependencies
         named = map(Requirement, [*asked.constraints, *asked.test_packages, *row.packages, *asked.overrides])
@@ -84,6 +73,8 @@ class Resolver:
         self.from_torch_index = [name for name in TORCH_FAMILY if self.variant and name not in self.urls]
         if compat.torchaudio_from_pypi(row.cuda) and "torchaudio" in partners:
             self.from_torch_index = [name for name in self.from_torch_index if name != "torchaudio"]
+        sources = dict.fromkeys(self.from_torch_index, f"{network.torch_index}/{self.variant}")
+        self.compiler = Compiler(row, network, folder, {**network.sources, **sources})
         self.constraints = list(compat.limits(str(row.torch)).values())
         self.constraints += [f"{name}=={version}" for name, version in partners.items()]
         self.torch_limits = list(self.constraints)
@@ -103,13 +94,15 @@ class Resolver:
         self._refuse_named_extensions()
         while True:
             wanted = self._wanted([*_requirements(self.row), *for_sources])
-            packages = self._files(self._versions(wanted))
+            resolved = self._fitting_versions(wanted)
+            self._refuse_namesakes(resolved)
+            packages = self.compiler.files(resolved)
             refuse_extensions(self.row, self.index, packages)
             with ThreadPoolExecutor(8) as pool:
                 pins = tuple(pool.map(self._pin, packages))
                 floors = list(pool.map(self._unmet_floor, packages, pins))
             too_new = [(pin, *floor) for pin, floor in zip(pins, floors, strict=True) if floor]
-            if not too_new or "torch-too-old" in self.row.claims.waive:
+            if not too_new or TORCH_WAIVER in self.row.claims.waive:
                 return pins
             self._hold_back(*too_new[0], wanted)
 
@@ -120,13 +113,9 @@ class Resolver:
             return ()
         self.preferred |= _by_name(asked.test_preferred)
         wanted = [*(pin.requirement for pin in pins), *asked.test_packages]
-        # What is left out of the image may be for the tests, and no override replaces their limits.
-        named = set(map(name_of, asked.test_packages))
-        self.overrides = [line for line in self.overrides if not (name_of(line) in named and NEVER in line)]
-        overridden = set(map(name_of, self.overrides))
-        self.constraints += as_constraints(line for line in wanted if name_of(line) in overridden)
+        self._allow_test_packages(wanted)
         try:
-            resolved = _by_name(self._versions(wanted))
+            resolved = _by_name(self._fitting_versions(wanted))
         except Conflict as error:
             advice = "Allow other releases in `test_packages`, or pin what they need in `constraints`."
             raise ConfigError(
@@ -138,14 +127,8 @@ class Resolver:
             raise ConfigError(
                 f"`test_packages` need {min(family)}, which is built with torch.", "Add it to `packages`."
             )
-        # Another release will do, but only from an index that has the project's own: or it may be another package.
-        locked = _by_name(asked.test_preferred)
-        if moved := [
-            locked[name] for name, line in resolved.items() if "://" not in line and locked.get(name, line) != line
-        ]:
-            for package in self._files(moved):
-                self._pin(package)
-        return tuple(map(self._pin, self._files(list(resolved.values())))) if resolved else ()
+        self._refuse_namesakes(resolved.values())
+        return tuple(map(self._pin, self.compiler.files(list(resolved.values())))) if resolved else ()
 
     def build_pins(self, wanted: Sequence[str], image: Sequence[Pin], preferred: Iterable[Pin]) -> tuple[Pin, ...]:
         """With the image's torch. What limits the image's other packages does not limit a compile."""
@@ -157,13 +140,45 @@ class Resolver:
         resolved = _by_name(self._versions(self._wanted([known["torch"].requirement, *wanted])))
         pins = [known[name] for name, line in resolved.items() if name in known and known[name].requirement == line]
         others = [line for name, line in resolved.items() if known.get(name) not in pins]
-        pins += map(self._pin, self._files(others) if others else ())
+        self._refuse_namesakes(others)
+        pins += map(self._pin, self.compiler.files(others) if others else ())
         return tuple(sorted(pins, key=lambda pin: pin.name))
 
     def releases(self, requirements: list[str], *options: str) -> list[dict[str, Any]]:
         """Of these alone, as a pylock.toml has them. uv reads no metadata for that, and so builds nothing."""
-        pinned = self._versions(requirements, "--no-deps", *options, with_overrides=False)
-        return self._files(pinned, *options) if pinned else []
+        pinned = self.compiler.alone(requirements, self.constraints, list(self.preferred.values()), *options)
+        return self.compiler.files(pinned, *options) if pinned else []
+
+    def lacking(self, lock: Lock) -> list[str]:
+        """Return the names of the packages that the lock's pins need, and that it has no pin of."""
+        lacking: list[str] = []
+        for pins in dict.fromkeys([lock.pins, lock.pins + lock.test_pins]):
+            wanted = [*(pin.requirement for pin in pins), *self.row.packages]
+            if pins != lock.pins:
+                wanted += self.row.dependencies.test_packages
+                self._allow_test_packages(wanted)
+            self.constraints += [pin.requirement for pin in pins]  # so that they hold against an override
+            lacking += sorted(_by_name(self._versions(wanted)).keys() - {pin.name for pin in pins})
+        return list(dict.fromkeys(lacking))
+
+    def _allow_test_packages(self, wanted: Sequence[str]) -> None:
+        """Let the tests have what is left out of the image, and keep overrides from replacing their limits."""
+        named = set(map(name_of, self.row.dependencies.test_packages))
+        self.overrides = [line for line in self.overrides if not (name_of(line) in named and NEVER in line)]
+        overridden = set(map(name_of, self.overrides))
+        self.constraints += as_constraints(line for line in wanted if name_of(line) in overridden)
+
+    def _refuse_namesakes(self, resolved: Iterable[str]) -> None:
+        """Refuse another release than the project's lock has, unless its index has the project's own release too."""
+        hashes = self.row.dependencies.hashes
+        locked = {name_of(pin): pin for pin in hashes if "://" not in pin}
+        others = [name_in(line) for line in resolved if "://" not in line and not hashes_of(hashes, line)]
+        others = [name for name in others if name in locked and not goes_with_torch(name)]
+        for name in (name for name in others if name not in self.network.sources):
+            version = locked[name].partition("==")[2]
+            if not self.index.index_with(name, version, hashes[locked[name]]):
+                self.compiler.files([locked[name]])  # which says so if the index lacks that release altogether
+                raise other_files(Pin(name, version, ()))
 
     def _refuse_named_extensions(self) -> None:
         """Before uv asks one for its metadata, for which it would download another torch."""
@@ -189,19 +204,16 @@ class Resolver:
     def _wanted(self, wanted: list[str]) -> list[str]:
         """These requirements, and those that follow from what they bring with them."""
         needed_with = compat.needed_with(str(self.row.torch))
-        if not (self.from_torch_index or needed_with):
+        if not needed_with:
             return wanted
         resolved = _by_name(self._versions(wanted))
-        undeclared = [needed for name, needed in needed_with.items() if name in resolved]
-        # uv applies a source only to direct requirements, and a package such as timm brings torchvision by itself.
-        indirect = resolved.keys() - _by_name(wanted).keys()
-        return wanted + undeclared + [name for name in self.from_torch_index if name in indirect]
+        return wanted + [needed for name, needed in needed_with.items() if name in resolved]
 
     def _hold_back(self, pin: Pin, extra: str, floor: str, wanted: list[str]) -> None:
         """Asking for the extra makes uv find a release that suits. The extra's other packages stay out of the lock."""
         self.constraints.append(f"{pin.name}<{pin.version}")
         try:
-            older = _by_name(self._versions([*wanted, f"{pin.name}[{extra}]"]))[pin.name]
+            older = _by_name(self._fitting_versions([*wanted, f"{pin.name}[{extra}]"]))[pin.name]
         except ConfigError as error:
             raise ConfigError(
                 f"{pin.requirement} needs {floor}, as its `{extra}` extra says, "
@@ -221,51 +233,48 @@ class Resolver:
             metadata, _ = parse_email(self.index.metadata(url, pin.size))
             requires = metadata.get("requires_dist", [])
             self.floors[url] = unmet_floor(
-                requires, str(self.row.torch), _newest_patch(self.row), self.row.target.architecture
+                requires, str(self.row.torch), newest_patch(self.row), self.row.target.architecture
             )
         return self.floors[url]
 
-    def _versions(self, requirements: list[str], *more: str, with_overrides: bool = True) -> list[str]:
-        # uv prefers the versions that its output file already has.
-        (self.folder / "pins.txt").write_text("\n".join(self.preferred.values()), encoding="utf-8")
-        (self.folder / "constraints.txt").write_text("\n".join(self.constraints), encoding="utf-8")
-        options = ["--no-annotate", "--constraint", "constraints.txt", "--output-file", "pins.txt", *more]
-        if self.overrides and with_overrides:
-            (self.folder / "overrides.txt").write_text("\n".join(self.overrides), encoding="utf-8")
-            options += ["--override", "overrides.txt"]
-        try:
-            return self._compile(requirements, GLIBCS[0], *options).splitlines()
-        except ConfigError:
-            return self._compile(requirements, GLIBCS[1], *options).splitlines()
+    def _fitting_versions(self, wanted: list[str]) -> list[str]:
+        """Resolve with only the releases that can work in the row, or say which package has none."""
+        limits = fitting_releases(self.row)
+        while True:
+            try:
+                resolved = self._versions(wanted, *limits.values())
+                break
+            except ConfigError as error:
+                # Without the limits that uv names, the result shows which release the row insists on.
+                others = {name: limit for name, limit in limits.items() if name not in error.output}
+                if others == limits:
+                    raise
+                limits = others
+        for unfit in unfit_pins(self.row, _versions_in(resolved)):
+            raise unfit
+        return resolved
 
-    def _files(self, pinned: list[str], *options: str) -> list[dict[str, Any]]:
-        """For the newest glibc, so that the lock has the hash of whichever file a base picks."""
-        text = self._compile(pinned, "2_40", "--no-deps", "--format", "pylock.toml", *options)
-        return list(tomli.loads(text)["packages"])
-
-    def _compile(self, requirements: list[str], glibc: str, *options: str) -> str:
-        project = f'[project]\nname = "row"\nversion = "0"\ndependencies = {json.dumps(requirements)}\n'
-        if self.variant:
-            url = json.dumps(f"{self.network.torch_index}/{self.variant}")
-            project += f'[[tool.uv.index]]\nname = "torch"\nurl = {url}\nexplicit = true\n[tool.uv.sources]\n'
-            project += "".join(f'{name} = {{ index = "torch" }}\n' for name in self.from_torch_index)
-        (self.folder / "pyproject.toml").write_text(project, encoding="utf-8")
-        target = target_options(self.row, glibc)
-        return run_uv(["pip", "compile", "pyproject.toml", "--no-header", *target, *options], self.network, self.folder)
+    def _versions(self, wanted: list[str], *limits: str) -> list[str]:
+        preferred = list(self.preferred.values())
+        return self.compiler.versions(wanted, [*self.constraints, *limits], self.overrides, preferred)
 
     def _pin(self, package: dict[str, Any]) -> Pin:
+        """Return the pin with its wheels, or else its sdist. A project's lock limits which files count."""
         name = package["name"]
-        files = package.get("wheels") or [package[kind] for kind in ("archive", "sdist") if kind in package]
-        if not files:
+        others = [[package[kind]] for kind in ("archive", "sdist") if kind in package]
+        choices = list(filter(None, [package.get("wheels"), *others]))
+        if not choices:
             raise ConfigError(
                 f"{name} comes from a source that has no hash to lock.",
                 "Name a release or a wheel's URL, or put it in source_packages.",
             )
-        digests, sizes = zip(*map(self.index.hash_and_size, files), strict=True)
         variant = self.variant if name in self.from_torch_index else None
-        pin = Pin(name, self.urls.get(name) or package["version"], tuple(sorted(set(digests))), max(sizes), variant)
-        check_hashes(self.row.dependencies, pin, package.get("sdist", {}).get("hashes", {}).get("sha256"))
-        return pin
+        pin = Pin(name, self.urls.get(name) or package["version"], (), variant=variant)
+        for files in choices:
+            sizes = dict(map(self.index.hash_and_size, files))
+            if sizes := allowed_files(self.row.dependencies, self.network, pin, sizes):
+                return replace(pin, hashes=tuple(sorted(sizes)), size=max(sizes.values()))
+        raise other_files(pin)
 
 
 def _releases_in(lock: Lock) -> list[str]:
@@ -276,10 +285,8 @@ def _releases_in(lock: Lock) -> list[str]:
 
 
 def _by_name(requirements: Iterable[str]) -> dict[str, str]:
-    return {canonicalize_name(Requirement(line).name): line for line in requirements}
+    return {name_in(line): line for line in requirements}
 
 
-def _newest_patch(row: Row) -> str:
-    """uv reads 3.10 as 3.10.0, and would pass over packages that exclude an early patch release."""
-    python = str(row.python)
-    return python if python.count(".") == 2 else f"{python}.99"
+def _versions_in(pins: Iterable[str]) -> Mapping[str, str]:
+    return {name: Requirement(line).url or line.partition("==")[2] for name, line in _by_name(pins).items()}

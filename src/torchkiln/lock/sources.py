@@ -1,36 +1,73 @@
 """Keeps a package that a project takes from its own index from being mistaken for another of the same name."""
 
-from urllib.parse import urlsplit
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import Pin
-from torchkiln.lock.network import Network, is_valid_url
-from torchkiln.masking import add_secrets, url_secrets
-from torchkiln.row import Dependencies
+from torchkiln.lock.index import Index, NotDownloaded
+from torchkiln.lock.network import Network, is_valid_url, place_of
+from torchkiln.masking import add_index_secrets
+from torchkiln.matrix.dependencies.hashes import hashes_of
+from torchkiln.row import Dependencies, ProjectIndex
 from torchkiln.wording import quoted
 
-_ADVICE = "Set UV_INDEX to that index, or name it under [[index]] in a uv.toml beside versions.toml, not as explicit."
+_ADVICE = "Set UV_INDEX to that index, or name it under [[index]] in a uv.toml beside versions.toml."
+_OWN_DOCKERFILE = "Put those packages in `leave_out`, and install them in a `FROM torchkiln` Dockerfile."
 
 
 def check_indexes(asked: Dependencies, network: Network) -> None:
-    known = {_place(url) for url in [network.index or "", *network.extra_indexes] if is_valid_url(url)}
+    """Refuse a row that needs an index which neither this machine's settings nor the project's declare."""
+    known = [network.index or "", *network.extra_indexes, *network.sources.values()]
+    known += [index.url for index in [*asked.project_indexes, *asked.sources.values()] if not index.is_flat]
+    flat = {index.url for index in asked.project_indexes if index.is_flat}
     for url, why in asked.indexes.items():
-        add_secrets(url_secrets(url))
+        add_index_secrets(url)
         if not is_valid_url(url):
-            advice = "Put those packages in `leave_out`, and install them in a `FROM torchkiln` Dockerfile."
-            raise ConfigError(f"The index {quoted(url)} is no http or https URL, and {why}.", advice)
-        if _place(url) not in known:
+            raise ConfigError(f"The index {quoted(url)} is no http or https URL, and {why}.", _OWN_DOCKERFILE)
+        if url in flat:
+            raise ConfigError(f"The index {quoted(url)} is a flat list of files, and {why}.", _OWN_DOCKERFILE)
+        if place_of(url) not in map(place_of, known):
             raise ConfigError(f"The index {quoted(url)} is not in this machine's settings, and {why}.", _ADVICE)
 
 
-def check_hashes(asked: Dependencies, pin: Pin, sdist_hash: str | None) -> None:
-    """One file in common will do, as a release may have gained wheels since the project was locked."""
-    hashes = asked.hashes.get(pin.requirement)
-    if hashes and hashes.isdisjoint([*pin.hashes, sdist_hash]) and not pin.variant:
-        message = f"This machine's index has other files for {pin.requirement} than the project's lock does."
-        raise ConfigError(message, f"The lock names the index that it used. {_ADVICE}")
+def unusable_source(name: str, index: ProjectIndex) -> ConfigError:
+    """Return the error for a needed package whose only index torchkiln cannot use."""
+    if not index.url:
+        message = f"The source of {name} names the index {quoted(index.name)}, which the project does not declare."
+        return ConfigError(message, f"Add it under [[tool.uv.index]], or set UV_INDEX={index.name}=URL.")
+    message = f"{name} comes from {quoted(index.url)}, which is not a simple index on http or https."
+    return ConfigError(message, _OWN_DOCKERFILE)
 
 
-def _place(url: str) -> tuple[str | None, int | None, str]:
-    parts = urlsplit(url)
-    return parts.hostname, parts.port, parts.path.rstrip("/")
+def with_located_pins(asked: Dependencies, network: Network, index: Index) -> Network:
+    """Bind each package of a project's lock to the first of this machine's indexes that has one of its files."""
+    pins = {**(asked.hashes if network.extra_indexes else {}), **asked.other_hashes}
+    unbound = [pin for pin in pins if "://" not in pin and pin.partition("==")[0] not in network.sources]
+
+    def locate(pin: str) -> tuple[str, str | None]:
+        name, _, version = pin.partition("==")
+        for url in index.indexes_for(name):
+            with suppress(NotDownloaded):  # uv reports an index that is down, if the row needs it
+                if index.has_file(index.links(url, name), version, pins[pin]):
+                    return name, url
+        return name, None
+
+    with ThreadPoolExecutor(8) as pool:
+        located = {name: url for name, url in pool.map(locate, unbound) if url}
+    return replace(network, sources={**located, **network.sources})
+
+
+def allowed_files(asked: Dependencies, network: Network, pin: Pin, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return those of a pin's files that the project's lock has too, or all if it has none. They are by hash."""
+    hashes = None if pin.variant else hashes_of(asked.hashes, pin.requirement)
+    if hashes is None and hashes_of(asked.other_hashes, pin.requirement) and pin.name not in network.sources:
+        return {}
+    return {digest: size for digest, size in sizes.items() if hashes is None or digest in hashes}
+
+
+def other_files(pin: Pin) -> ConfigError:
+    message = f"This machine's index has other files for {pin.requirement} than the project's lock does."
+    return ConfigError(message, f"It may be another package of that name. Find the index that the lock used. {_ADVICE}")

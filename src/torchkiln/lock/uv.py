@@ -27,7 +27,7 @@ UNREACHABLE = re.compile(
 )
 INDEX_ADVICE = (
     "Check the network, and the index, login, proxy and CA in your pip or uv settings.\n"
-    "`torch_index` names a mirror of PyTorch's own index."
+    "PyTorch's own index needs download.pytorch.org and download-r2.pytorch.org. `torch_index` names a mirror of it."
 )
 NO_SUCH_PACKAGE = re.compile(r"Because (\S+) was not found in the package registry")
 NO_SUCH_RELEASE = re.compile(

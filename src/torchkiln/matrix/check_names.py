@@ -16,6 +16,7 @@ CHECK_NAMES: frozenset[str] = UNWAIVABLE | {
     "cuda-library-missing",
     "cuda-library-shadowed",
     "cuda-library-unreadable",
+    "dependency-missing",
     "devices-hidden",
     "devices-not-requested",
     "driver-baked-in",

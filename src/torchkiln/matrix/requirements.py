@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.markers import UndefinedComparison
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
@@ -115,6 +116,14 @@ def is_limit(entry: str) -> bool:
 def name_of(wanted: str) -> str:
     """Of one that `requirement` has given."""
     return re.split(r"[^\w.-]", wanted, maxsplit=1)[0]
+
+
+@lru_cache(maxsize=4096)
+def unversioned(wanted: str) -> str:
+    """Return a requirement's name, extras and marker."""
+    parsed = Requirement(wanted)
+    parsed.url, parsed.specifier = None, SpecifierSet()
+    return str(parsed)
 
 
 def beside_torch(wanted: str, torch: str, cuda: str, python: str, architecture: Architecture = AMD64) -> str | None:

@@ -1,7 +1,7 @@
 """Fills in every default and template of one point, to give its Row."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from torchkiln.matrix.expansion import Point
 from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.project import Project
 from torchkiln.matrix.schema import Single
-from torchkiln.matrix.source.packages import beside_sources, check_target, refuse_wheels_of, source_package
+from torchkiln.matrix.source.packages import beside_sources, check_target, named_by, refuse_wheels_of, source_package
 from torchkiln.matrix.stamps import tag_safe
 from torchkiln.matrix.tables import Entry
 from torchkiln.oci import references
@@ -96,6 +96,17 @@ class RowFactory:
         sources = self._source_packages(python) if installs_torch else ()
         merged = self._packages(python, sources) if installs_torch else Merged()
         startup = Startup(table.user, table.workdir, table.entrypoint, table.cmd)
+        claims = self._claims(
+            python,
+            merged.direct if ends_on_torchkiln else (),
+            sources,
+            compiler=(promises_compiler and table.compiler) or point.flavor == "devel",
+        )
+        if installs_torch and ends_on_torchkiln:
+            locked = ["torch", *merged.packages, *(line for each in sources for line in _needed_by(each))]
+            claims = replace(
+                claims, locked=_without_versions(locked), overrides=_without_versions(merged.dependencies.overrides)
+            )
         return Row(
             id=self._id(),
             root=self.project.root,
@@ -103,12 +114,7 @@ class RowFactory:
             torch=self.torch,
             python=python,
             flavor=point.flavor,
-            claims=self._claims(
-                python,
-                merged.direct if ends_on_torchkiln else (),
-                sources,
-                compiler=(promises_compiler and table.compiler) or point.flavor == "devel",
-            ),
+            claims=claims,
             repositories=_distinct_repositories(repositories) or (self.project.embedded_repository,),
             tag_names=tags,
             embedded=not repositories,
@@ -327,12 +333,13 @@ class RowFactory:
                 constraint_files.append(self._declared("constraints", entry, selection))
         if not (self.torch and python):
             return Merged()
-        asked = Asked(packages, constraints, test_packages, files, constraint_files)
+        asked = Asked(packages, constraints, test_packages, files, constraint_files, named_by(sources))
         pins = TorchPins(self.torch, self.cuda, selection, has_torch_index=bool(self.table.torch_index))
         merged = merge(asked, pins, lambda error, key: self.mistakes.add(error, self.place, key))
         with self._at("packages"):
             refuse_wheels_of(sources, packages)
-        merged = beside_sources(merged, sources)
+        with self._at("source_packages"):
+            merged = beside_sources(merged, sources, selection)
         if prebuilt.WAIVER in self.table.waive:
             return merged
         for wanted in merged.packages:
@@ -353,6 +360,16 @@ class RowFactory:
             with self._at("kubernetes.pod_template"):
                 pod_template = self.project.find(table.pod_template)
         return Kubernetes(table.context, table.namespace, table.gpus, pod_template)
+
+
+def _needed_by(package: SourcePackage) -> tuple[str, ...]:
+    """Return the requirements of a source package's entry, or else the package, whose metadata then has them."""
+    return (f"{package.name}[{','.join(package.extras)}]",) if package.requires is None else package.requires
+
+
+def _without_versions(lines: Iterable[str]) -> tuple[str, ...]:
+    """Return each requirement as its name, extras and marker. A URL may be signed, and the gate needs none."""
+    return tuple(sorted(set(map(requirements.unversioned, lines))))
 
 
 def _distinct_repositories(names: tuple[str, ...]) -> tuple[str, ...]:

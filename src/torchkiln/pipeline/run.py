@@ -14,6 +14,7 @@ from torchkiln.build.image_locks import turn
 from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.engine.leftovers import remove_leftovers
 from torchkiln.errors import KilnError, as_kiln_error, file_errors
+from torchkiln.lock.audit import audited_lock
 from torchkiln.lock.file import current_lock, missing_lock
 from torchkiln.lock.resolve import write_lock
 from torchkiln.pipeline.checkout import checkouts_of
@@ -186,16 +187,18 @@ class _RowRun:
 def _locked_spec(context: RowContext) -> BuildSpec | None:
     """Writes the row's lock if it has to. None where a dry run would have had to."""
     row, options = context.row, context.options
-    lock = current_lock(row)
+    lock, fault = (current_lock(row), "") if options.no_build else audited_lock(row)
     if lock or not row.has_lock:
         return build_spec(row, lock)
     if options.locked or options.no_build:
-        raise missing_lock(row)
+        raise missing_lock(row, fault)
     if options.dry_run:
         return None
     with context.progress.step("lock") as step:
         lock = write_lock(row)
         step.summary = f"{len(lock.pins)} packages in locks/{row.id}.txt"
+    if fault:
+        context.progress.note(f"The lock was out of date. {fault}")
     for note in row.dependencies.left_out:
         context.progress.note(f"Left out: {note}")
     context.checkout.written.append(f"locks/{row.id}.txt")

@@ -54,6 +54,11 @@ def loading(errors):
     return case({"load_errors": load_errors}, extensions=[ext(file=file) for file in errors])
 
 
+def locked(dependencies, root="app", overrides=()):
+    claims = {"locked": (root,), "overrides": overrides}
+    return case(claims=claims, packages=dict.fromkeys(dependencies, "1.0"), dependencies=dependencies)
+
+
 def importing(error, module="cv2", package="opencv-python", torch=(), **facts):
     return case({"imports": [{"module": module, "package": package, "error": error}], **dict(torch)}, **facts)
 
@@ -114,6 +119,11 @@ HEALTHY = {
     "an import that needs the network": importing("URLError: Temporary failure in name resolution"),
     "a repackaged Triton": with_triton("2.0.0.post1"),
     "a floor that is met by a build from source": with_floor(">=2.0.0", torch={"version": "2.0.0a0+gitc263bd4"}),
+    "dependencies in a circle": locked({"app": ["lib"], "lib": ["app"]}),
+    "the needs of an unused extra, or of Windows": locked({"app": ["a; extra == 'web'", "b; os_name == 'nt'"]}),
+    "a dependency that is left out": locked({"app": ["lost"]}, overrides=('lost ; sys_platform == "never"',)),
+    "an extra that an override drops": locked({"app": ["lib[x]"], "lib": ["a; extra == 'x'"]}, overrides=("lib",)),
+    "what was installed without its dependencies, outside the lock": locked({"app": [], "other": ["lost"]}),
     "a ceiling": with_floor(">=1.9,<2"),
     "the floor of a package that nobody asked for": with_floor(">=2.4", asked_for=()),
     "torchaudio without FFmpeg": case(lost_libraries={"torchaudio": {"/lib/libtorchaudio_ffmpeg.so": "gone"}}),
@@ -149,6 +159,11 @@ ERRORS = [
     ("python-module-missing", case(module_errors={"ssl": "ImportError: libssl.so.3: cannot open shared object"})),
     ("torch-too-old", with_floor(">=2.1", "transformers", asked_for=())),
     ("torch-too-old", with_floor(">=2.1")),
+    ("dependency-missing", locked({"app": ["lib"], "lib": ["Lost_One>=1"]})),
+    ("dependency-missing", locked({"app": ["lib[fast]"], "lib": ["lost; extra == 'fast'"]})),
+    ("dependency-missing", locked({"app": ["lost; extra == 'web'"]}, "app[web]")),
+    ("dependency-missing", locked({"app": ["lost; python_full_version < '3.10.14'"]})),
+    ("dependency-missing", locked({"app": ["lib"], "lib": ["lost; extra == 'x'"]}, overrides=("lib[x]",))),
     ("triton-mismatch", with_triton("3.0.0")),
     ("triton-mismatch", with_triton(None, claims={"compiler": True})),
     ("package-damaged", case({"torchvision_error": "torchvision"}, lost_libraries={"torchvision": {"_C.so": "gone"}})),
@@ -279,6 +294,7 @@ def test_a_lost_library_is_reinstalled_by_what_installed_it(from_conda, command)
             ),
             '"transformers<4.50"',
         ),
+        (with_floor(">=2.1", "transformers"), 'pip install "transformers[torch]<4.50" torch==2.0.0'),
         (importing("OSError: sndfile library not found"), "apt-get install libsndfile1`"),
         (importing("ImportError: libcudart.so.12: cannot open shared object"), "works with torch 2.0.0"),
         (importing("RuntimeError: different CUDA versions", "torchaudio", "torchaudio"), "torchaudio==2.0.1"),

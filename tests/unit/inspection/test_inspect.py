@@ -1,12 +1,16 @@
 import ast
+import io
 import json
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from support.index import wheel
+from torchkiln import load
 from torchkiln.errors import MachineError
 from torchkiln.gate import probe
 from torchkiln.gate.checks.facts import Facts
@@ -151,6 +155,28 @@ def test_a_wheel_builder_is_judged_by_its_configuration_alone():
     image = ImageConfig("id", "linux/amd64", env={"PYPI_TOKEN": "made-up", "CUDA_VISIBLE_DEVICES": ""})
     found = inspect(Scripted(), image, Claims("12.4", flavor="manylinux"), 60)
     assert names(found) == ["credential-left-in"]
+
+
+def test_the_real_probe_finds_what_a_rows_packages_lack(tmp_path):
+    requires = {"torch": [], "app": ["lib; extra == 'web'", "unused; extra == 'dev'"], "lib": ["lost", "left-out"]}
+    for name, lines in requires.items():
+        zipfile.ZipFile(io.BytesIO(wheel(name, "2.0.0", lines)[1])).extractall(tmp_path)
+    (tmp_path / "probe.pyz").write_bytes(probe_archive())
+
+    class Local(Scripted):
+        is_in_place = True  # so that this machine's own settings files are not read
+
+        def run(self, job):
+            arguments = [word.replace(FILES_DIR, str(tmp_path)) for word in job.command[1:]]
+            command, env = [sys.executable, "-S", *arguments], {"PYTHONPATH": str(tmp_path)}
+            ran = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+            return Outcome(ran.returncode, ran.stdout)
+
+    matrix = 'packages = "app[web]"\nleave_out = "left-out"\n[[matrix]]\ncuda = "cpu"\ntorch = "2.0.0"\n'
+    (tmp_path / "versions.toml").write_text(matrix)
+    found = inspect(Local(), IMAGE, replace(load(tmp_path / "versions.toml")[0].claims, compiler=False), 60)
+    seen = [(each.level, each.seen) for each in found.findings if each.check == "dependency-missing"]
+    assert seen == [("error", "The image lacks lost, which lib needs.")]
 
 
 def test_the_probe_stands_alone_and_reports_a_torch_that_cannot_be_imported(tmp_path):

@@ -22,6 +22,7 @@ from torchkiln.layers.download import Downloader, NotDownloaded
 from torchkiln.layers.python import Python
 from torchkiln.layers.settings import size_limit
 from torchkiln.layers.wheels import Group, WheelLayers
+from torchkiln.lock import index as index_client
 from torchkiln.lock.file import Pin
 from torchkiln.lock.network import Network
 from torchkiln.oci.manifest import digest_of
@@ -123,6 +124,21 @@ def test_a_download_that_breaks_off_goes_on_in_this_run_or_the_next(index, has_r
         make(index, pin)
     assert text_of(make(index, pin), "noise") == NOISE
     assert index.ranges[-1] >= 2_000_000 if has_ranges else len(index.ranges) == 5
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_file_that_is_downloaded_to_hash_it_is_retried_and_resumed(index, tmp_path, has_ranges):
+    index.add("a", "1.0", files={"noise": NOISE}, with_hash=False)
+    [(path, data)] = index.files.items()
+    index.has_ranges, index.faults = has_ranges, [503, 1_200_000]
+    client = index_client.Index(Network(index=f"{index.url}/simple"), tmp_path)
+    assert client.hash_and_size({"url": index.url + path}) == (hashlib.sha256(data).hexdigest(), len(data))
+    assert index.ranges[-1] >= 1_000_000
+
+
+def test_a_namesake_with_no_hash_on_an_earlier_index_is_passed_over(index):
+    index.add("a", "1.0", folder="empty", with_hash=False, files={"planted": ""})
+    assert text_of(make(index, index.pin("a", files={"own": "yes"})), "own") == b"yes"
 
 
 @pytest.mark.parametrize("left", [b"damage", NOISE * 2], ids=["short", "too long"])

@@ -27,7 +27,7 @@ def test_the_defaults(row_with, tmp_path):
         torch="2.0.0",
         python="3.10",
         flavor="runtime",
-        claims=Claims(cuda="11.7", torch="2.0.0", python="3.10", compiler=True),
+        claims=Claims(cuda="11.7", torch="2.0.0", python="3.10", compiler=True, locked=("torch",)),
         repositories=("127.0.0.1:5959/pytorch",),
         tag_names=("2.0.0-cuda11.7-py3.10-runtime",),
         embedded=True,

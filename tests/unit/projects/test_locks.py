@@ -1,6 +1,8 @@
 """A project's own files and its tests' packages, through the real uv and a loopback index."""
 
+import hashlib
 import os
+import shutil
 import sys
 
 import pytest
@@ -116,12 +118,10 @@ def test_another_package_of_the_same_name_and_version_is_refused(with_uv_lock, i
     assert "other files for rich==1.0" in lock(with_uv_lock, 'requirements = "uv.lock"', 2).err
 
 
-def test_a_projects_own_index_must_be_in_the_settings(project, index):
+def test_a_projects_own_index_needs_no_setting_of_the_machine(project, index):
     index.add("rich", "0.1", folder="ours")
     source = f'sources.rich.index = "ours"\nindex = [{{ name = "ours", url = "{index.url}/ours", explicit = true }}]'
     project.write("pyproject.toml", f'[project]\nname = "a"\ndependencies = ["rich"]\n[tool.uv]\n{source}')
-    assert "takes rich from it" in lock(project, 'requirements = "pyproject.toml"', 2).err
-    project.env["UV_INDEX"] = f"{index.url}/ours/"
     lock(project, 'requirements = "pyproject.toml"')
     assert versions(locked(project)[1].pins)["rich"] == "0.1"
 
@@ -180,6 +180,13 @@ def test_a_package_with_no_hash_must_come_from_its_own_index(project, index):
     uv_locked(project, index, f'[dependency-groups]\ndev = ["plug", "checker"]\n[tool.uv]\n{source}')
     run_uv(project, "export", "--frozen", "--output-file", "pylock.toml")
     needed = ['requirements = "uv.lock"\ngroups = "dev"', 'packages = "checker"\nconstraints = "uv.lock"', FOR_TESTS]
+    own_files = [hashlib.sha256(index.files["/ours/plug-1.0-py3-none-any.whl"]).hexdigest()]
+    for settings in [*needed, 'requirements = "pylock.toml"']:
+        lock(project, settings)
+        assert [each for pin in locked(project)[1].every_pin if pin.name == "plug" for each in pin.hashes] == own_files
+
+    shutil.rmtree(project.root / "locks")
+    project.edit("pyproject.toml", source, "")  # now only the lock names that index
     for settings in needed:
         assert "takes plug from it, with no hash" in " ".join(lock(project, settings, 2).err.split())
     assert "other files for plug" in lock(project, 'requirements = "pylock.toml"', 2).err  # uv export hashes it

@@ -9,7 +9,8 @@ from torchkiln.cli.documents import error_document
 from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import markdown, markdown_error, markdown_table
 from torchkiln.errors import ConfigError, KilnError
-from torchkiln.lock.file import Move, current_lock, lock_path, missing_lock, moves, read_lock
+from torchkiln.lock.audit import audited_lock
+from torchkiln.lock.file import Move, lock_path, missing_lock, moves, read_lock
 from torchkiln.lock.resolve import newest_torch, write_lock
 from torchkiln.lock.source.folders import untracked_files
 from torchkiln.pipeline.results import exit_code
@@ -23,6 +24,7 @@ class _Locked:
     state: str  # "new", "updated", "unchanged" or "failed"
     moves: Sequence[Move] = ()
     error: KilnError | None = None
+    fault: str = ""  # what was wrong with a lock that the row had not changed for
 
     @property
     def listed(self) -> list[tuple[str, str, str]]:
@@ -40,6 +42,8 @@ def lock_rows(terminal: Terminal, rows: Sequence[Row], upgrade: bool, locked: bo
         mark = ("✗ ", "red") if result.error else ("✓ ", "green")
         pins = f", {count(len(result.moves), 'package')}" if result.moves else ""
         terminal.say(mark, f"{row.id}: {result.state}{pins}", to_errors=as_markdown)
+        if result.fault:
+            terminal.say(f"The lock was out of date. {result.fault}", indent=4, wrap=True, to_errors=as_markdown)
         for name, old, new in result.listed:
             terminal.say(f"{name} {old} → {new}", indent=4, to_errors=as_markdown)
         for note in row.dependencies.left_out if result.state != "unchanged" else ():
@@ -65,6 +69,7 @@ def lock_rows(terminal: Terminal, rows: Sequence[Row], upgrade: bool, locked: bo
             "moved": list(map(asdict, result.moves)),
             "error": error_document(result.error),
             "left_out": list(result.row.dependencies.left_out),
+            **({"reason": result.fault} if result.fault else {}),
         }
         for result in results
     ]
@@ -73,15 +78,18 @@ def lock_rows(terminal: Terminal, rows: Sequence[Row], upgrade: bool, locked: bo
 
 
 def _lock(row: Row, upgrade: bool, locked: bool) -> _Locked:
+    fault = ""
     try:
-        if current_lock(row) and not upgrade:
+        current, fault = audited_lock(row)
+        if current and not upgrade:
             return _Locked(row, "unchanged")
         if locked:
-            raise missing_lock(row)
+            raise missing_lock(row, fault)
         old, new = read_lock(lock_path(row)), write_lock(row, upgrade=upgrade)
     except KilnError as error:
-        return _Locked(row, "failed", error=error)
-    return _Locked(row, "new" if old is None else "unchanged" if old == new else "updated", moves(old, new))
+        return _Locked(row, "failed", error=error, fault="" if locked else fault)
+    state = "new" if old is None else "unchanged" if old == new else "updated"
+    return _Locked(row, state, moves(old, new), fault=fault)
 
 
 def _untracked(row: Row) -> Iterator[str]:
@@ -101,4 +109,5 @@ def _markdown(result: _Locked) -> str:
         return ""
     body = markdown_table(("Package", "From", "To"), result.listed) if result.listed else ""
     body = markdown_error(result.error) if result.error else body
-    return f"### {markdown(result.row.id)}: {result.state}\n\n{body}\n"
+    reason = f"{markdown(result.fault)}\n\n" if result.fault else ""
+    return f"### {markdown(result.row.id)}: {result.state}\n\n{reason}{body}\n"

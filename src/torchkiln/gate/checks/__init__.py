@@ -24,6 +24,7 @@ FOR_EVERY_TORCH: tuple[Check, ...] = (
     imports.standard_modules,
     imports.packages,
     distributions.torch_too_old,
+    distributions.missing_dependencies,
     distributions.source_versions,
     distributions.damaged,
     distributions.clashes,

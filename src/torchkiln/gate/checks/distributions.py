@@ -1,9 +1,13 @@
 """Do the installed distributions fit torch and each other, and are they whole?"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from torchkiln import compat
 from torchkiln.compat import numbers
 from torchkiln.compat.torch_extra import requirements_on_linux, unmet_floor
 from torchkiln.gate.checks.facts import Case
@@ -22,14 +26,51 @@ def torch_too_old(case: Case) -> Iterator[Finding]:
         declared = case.facts.requirements.get(package, ())
         floor = unmet_floor(declared, case.torch.version, case.facts.python, case.claims.architecture)
         if floor:
+            torch = case.torch.version.partition("+")[0]
+            wanted = f"{package}[{floor[0]}]{compat.working_releases(torch).get(package, '')}"
             yield Finding(
                 "torch-too-old",
                 "error",
                 f"{package} {case.facts.packages.get(package)} needs {floor[1]}, as its `{floor[0]}` extra says, "
                 f"so it fails with torch {case.torch.version} or turns its torch support off.",
-                f'Run `pip install "{package}[{floor[0]}]" torch=={case.torch.version.partition("+")[0]}` to get '
-                "an older one, or for a row `torchkiln lock --upgrade`.",
+                f'Run `pip install "{wanted}" torch=={torch}` to get an older one, '
+                "or for a row `torchkiln lock --upgrade`.",
             )
+
+
+def missing_dependencies(case: Case) -> Iterator[Finding]:
+    """Follow the requirements of what the lock was made for, and report each that is not installed."""
+    roots = _applying(case, case.claims.locked)
+    overridden = {_name(each) for each in map(Requirement, case.claims.overrides)}
+    # An entry of `source_packages` may replace the requirements of its source.
+    opaque = {each.name for each in case.facts.compiled}.difference(map(_name, roots))
+    needed = [(_name(each), extra) for each in roots for extra in ("", *each.extras)]
+    users: dict[str, str] = {}
+    for user, extra in needed:  # grows with each dependency
+        for wanted in _applying(case, case.facts.dependencies.get(user, ()) if user not in opaque else (), extra):
+            name, rules = _name(wanted), [wanted]
+            if name in overridden:
+                rules = [rule for rule in _applying(case, case.claims.overrides) if _name(rule) == name]
+            if rules and name not in case.facts.packages:
+                users.setdefault(name, user)
+            parts = {(name, extra) for rule in rules for extra in ("", *rule.extras)}
+            needed += sorted(parts.difference(needed))
+    if users:
+        yield Finding(
+            "dependency-missing",
+            "error",
+            f"The image lacks {listed(f'{name}, which {user} needs' for name, user in users.items())}.",
+            "Run `torchkiln lock --upgrade`, or add it to `packages`. If a step of your own removes it on purpose, "
+            "name it in `leave_out`.",
+        )
+
+
+def _applying(case: Case, lines: Iterable[str], extra: str = "") -> list[Requirement]:
+    return requirements_on_linux(lines, case.facts.python, extra, case.claims.architecture)
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
 
 
 def source_versions(case: Case) -> Iterator[Finding]:

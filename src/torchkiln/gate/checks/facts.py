@@ -154,6 +154,7 @@ class Facts:
     requirements: dict[str, tuple[str, ...]] = field(
         default_factory=dict
     )  # of torch's family, and of each package that was imported
+    dependencies: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of every package, for a row with a lock
     lost_libraries: dict[str, dict[str, str]] = field(default_factory=dict)  # by package, what became of each
     clashes: tuple[Clash, ...] = ()
     dead_scripts: dict[str, str] = field(default_factory=dict)  # why each cannot start

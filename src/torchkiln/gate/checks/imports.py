@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from packaging.specifiers import SpecifierSet
+
 from torchkiln import compat
 from torchkiln.gate.checks import extensions
 from torchkiln.gate.checks.facts import Case, Import
@@ -102,8 +104,9 @@ def _known_to_work(case: Case, failed: Import) -> str | None:
     torch, package = case.torch.version or "", failed.package
     if package == "tensorboard" and "distutils" in (failed.error or ""):
         return compat.limits(torch).get("setuptools")
-    if package == "transformers" and "'torch' has no attribute 'compiler'" in (failed.error or ""):
-        return "transformers<4.50"  # 4.50 and 4.51 say that torch 2.0 will do, and need 2.1
+    working, held = compat.working_releases(torch).get(package), case.version_of(package)
+    if working and not (held and SpecifierSet(working).contains(held, prereleases=True)):
+        return package + working
     if "No module named 'pkg_resources'" in (failed.error or ""):
         return compat.limits(torch).get("setuptools", "setuptools<81")  # later ones warn of its end, then lack it
     partner = compat.partners(torch, case.cuda).get(package)

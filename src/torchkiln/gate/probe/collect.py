@@ -40,6 +40,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=480, help="how long to wait for torch")
     parser.add_argument("--compiler", action="store_true", help="try the C++ compiler too")
     parser.add_argument("--package", action="append", default=[], help="one that the row names")
+    parser.add_argument("--dependencies", action="store_true", help="list every package's requirements")
+    parser.add_argument("--with-extras", action="append", default=[], help="a requirement of the row's that has some")
     parser.add_argument("--command", help="the program of the image's CMD")
     parser.add_argument("--only-credentials", action="store_true")
     parser.add_argument("--in-place", action="store_true", help="the driver and the logins here are a machine's")
@@ -86,6 +88,7 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
         "c_compiler_error": tools.compiler_error(["c"]),
         "asked_for": asked_for,
         "requirements": {each.name: imports.requirements_of(each) for each in [*family, *chosen]},
+        "dependencies": distributions.dependencies(installed, options.with_extras) if options.dependencies else {},
         "lost_libraries": {each.name: packages.lost_libraries(each) for each in family if each.name != "torch"},
         "clashes": distributions.clashes(),
         "dead_scripts": scripts.dead_scripts(installed.values()),

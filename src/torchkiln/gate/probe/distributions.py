@@ -98,6 +98,17 @@ def installed() -> dict[str, Distribution]:
     return found
 
 
+def dependencies(installed: dict[str, Distribution], roots: list[str]) -> dict[str, list[str]]:
+    """Return each distribution's requirements. Those of extras can run to hundreds, so unused ones are left out."""
+    found = {name: each.requires() for name, each in installed.items()}
+    lines = [*roots, *(line for own in found.values() for line in own)]
+    with_extras = {name_in(line) for line in lines if "[" in line.partition(";")[0]}
+    return {
+        name: [line for line in own if name in with_extras or "extra" not in line.partition(";")[2]]
+        for name, own in found.items()
+    }
+
+
 def clashes() -> list[dict[str, Any]]:
     """Distributions in one folder that claim the same name, or the same file with different contents."""
     namesakes: dict[tuple[str, str], list[Distribution]] = defaultdict(list)

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ from torchkiln.lock.index import Index
 from torchkiln.lock.source.archives import read_archive
 from torchkiln.lock.source.folders import content_hash, source_files
 from torchkiln.lock.source.repositories import check_out
-from torchkiln.matrix.dependencies.declared import Selection
+from torchkiln.matrix.dependencies import pyproject
+from torchkiln.matrix.dependencies.declared import Selection, name_in
+from torchkiln.matrix.dependencies.merging import bound_by_project
 from torchkiln.matrix.requirements import name_of, requirement
 from torchkiln.matrix.source.entries import entry_line
 from torchkiln.matrix.source.metadata import BUILD_FILES, Metadata, Tree, read_metadata
 from torchkiln.matrix.source.packages import check_target
-from torchkiln.row import Row, SourcePackage
+from torchkiln.row import ProjectIndex, Row, SourcePackage
 from torchkiln.wording import quoted
 
 
@@ -35,6 +37,7 @@ class Found:
     hash: str
     metadata: Metadata
     version: str = ""
+    sources: Mapping[str, ProjectIndex] = field(default_factory=dict)  # what a repository binds to an index
 
 
 def find_in_folder(package: SourcePackage) -> Found:
@@ -42,12 +45,18 @@ def find_in_folder(package: SourcePackage) -> Found:
     return Found(package, content_hash(package), _metadata(package, tree))
 
 
-def find_in_repository(package: SourcePackage, revision: str) -> Found:
+def find_in_repository(package: SourcePackage, revision: str, row: Row) -> Found:
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as name:
         folder = Path(name, "source")
         commit = check_out(package, revision, folder, submodules=False)
         paths = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        return Found(package, commit, _metadata(package, Tree.of_folder(folder, paths)))
+        metadata = _metadata(package, Tree.of_folder(folder, paths))
+        selection = Selection(str(row.python), architecture=row.target.architecture)
+        sources = pyproject.read_sources(folder / package.subdirectory / pyproject.NAME, selection)
+        used = [*build_requirements(Found(package, commit, metadata), row), *(metadata.requires or ())]
+        names = {name_in(line) for line in [*used, *(package.requires or ())]}
+        sources = {name: index for name, index in bound_by_project(sources).items() if name in names}
+        return Found(package, commit, metadata, sources=sources)
 
 
 def find_in_archive(package: SourcePackage, index: Index, file: Mapping[str, Any], version: str = "") -> Found:

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import Lock, Pin, Source, toolkit_wheels
+from torchkiln.lock.index import Index
+from torchkiln.lock.network import Network, place_of
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.source import reading
 from torchkiln.lock.source.reading import Found
-from torchkiln.lock.sources import check_hashes
+from torchkiln.lock.sources import allowed_files, other_files
+from torchkiln.masking import add_index_secrets
+from torchkiln.matrix.dependencies.declared import is_pypi, is_pytorch_org
 from torchkiln.matrix.requirements import name_of
 from torchkiln.row import SourcePackage
+from torchkiln.wording import quoted
 
 # Every compile has these. Their releases do not change the code in a wheel, so an upgrade of one compiles nothing.
 TOOLS = ("ninja", "packaging", "pip", "setuptools", "wheel")
@@ -32,7 +38,7 @@ def _find(resolver: Resolver, package: SourcePackage, before: Source | None) -> 
     if package.kind == "folder":
         return reading.find_in_folder(package)
     if package.kind == "git":
-        return reading.find_in_repository(package, before.hash if before else package.revision)
+        return reading.find_in_repository(package, before.hash if before else package.revision, resolver.row)
     if package.kind == "archive":
         found = reading.find_in_archive(package, resolver.index, {"url": package.location})
         if before and before.hash != found.hash:
@@ -41,8 +47,32 @@ def _find(resolver: Resolver, package: SourcePackage, before: Source | None) -> 
         return found
     release = _release(resolver, package)
     found = reading.find_in_archive(package, resolver.index, release["sdist"], release["version"])
-    check_hashes(resolver.row.dependencies, Pin(package.name, found.version, (found.hash,)), None)
+    pin = Pin(package.name, found.version, (found.hash,))
+    if not allowed_files(resolver.row.dependencies, resolver.network, pin, {found.hash: 0}):
+        raise other_files(pin)
     return found
+
+
+def with_sources_of(found: Sequence[Found], network: Network, index: Index) -> Network:
+    """Bind the requirements that a repository's own pyproject.toml takes from an index.
+
+    A build does not read that file before it downloads them, so the index must be one that this machine searches.
+    """
+    sources = dict(network.sources)
+    for each in found:
+        for name, source in each.sources.items():
+            if name in sources or is_pypi(source.url) or is_pytorch_org(source.url):
+                continue
+            add_index_secrets(source.url)
+            known = [url for url in index.indexes_for(name) if place_of(url) == place_of(source.url)]
+            if not known:
+                raise ConfigError(
+                    f"{each.package.name} takes {name} from the index {quoted(source.url or source.name)}, "
+                    "which is not in this machine's settings.",
+                    f"Set UV_INDEX to that index, or give {name} that source in a pyproject.toml in `requirements`.",
+                )
+            sources[name] = known[0]
+    return replace(network, sources=sources)
 
 
 def _release(resolver: Resolver, package: SourcePackage) -> dict[str, Any]:

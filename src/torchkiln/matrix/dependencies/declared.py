@@ -17,6 +17,7 @@ from torchkiln.compat.markers import marker_environment
 from torchkiln.errors import ConfigError
 from torchkiln.matrix.requirements import OWN_DOCKERFILE, requirement
 from torchkiln.reading import MAX_BYTES, read_text
+from torchkiln.row import ProjectIndex
 from torchkiln.target import AMD64, Architecture
 from torchkiln.wording import quoted, size_text
 
@@ -92,6 +93,12 @@ class Declared:
     hashes: dict[str, set[str]] = field(default_factory=dict)  # of a lock's files, by "name==version"
     unhashed: dict[str, str] = field(default_factory=dict)  # the index of each package that it has no hash of
     indexes: dict[str, str] = field(default_factory=dict)  # other than the usual one: why each is needed, by its URL
+    other_hashes: dict[str, set[str]] = field(default_factory=dict)  # where it has only other platforms' wheels
+    origins: dict[str, str] = field(default_factory=dict)  # the index that it names for each package
+    sources: dict[str, ProjectIndex] = field(default_factory=dict)  # of the packages that the project lists
+    unlisted_sources: dict[str, ProjectIndex] = field(default_factory=dict)  # uv applies these to no other package
+    project_indexes: list[ProjectIndex] = field(default_factory=list)
+    index_strategy: str = ""
     extras: set[str] = field(default_factory=set)  # those that the files offer
     groups: set[str] = field(default_factory=set)
     is_project: bool = False  # read from a pyproject.toml or a lock
@@ -114,6 +121,14 @@ class Declared:
                 self.unlockable.append(name)
                 raise ConfigError(error.message, self.advice_on_unlockable([name])) from None
             raise
+
+    def add_indexes_of(self, other: "Declared") -> None:
+        """Take over where the other files' packages come from. What is already known of a package holds."""
+        self.indexes = other.indexes | self.indexes
+        self.sources = other.sources | self.sources
+        self.unlisted_sources = other.unlisted_sources | self.unlisted_sources
+        self.project_indexes += other.project_indexes
+        self.index_strategy = self.index_strategy or other.index_strategy
 
     def advice_on_unlockable(self, names: list[str]) -> str:
         line = f"leave_out = {json.dumps([*self.selection.leave_out, *names])}"
@@ -155,9 +170,17 @@ def pin_in(requirement: Requirement) -> str | None:
     return next(pins, None)
 
 
+def is_pytorch_org(url: str) -> bool:
+    return bool(re.match(r"(https?:)?//download(-r2)?\.pytorch\.org/", url))
+
+
 def is_torch_index(url: str) -> bool:
-    """PyTorch's own, or a mirror with its layout."""
-    return bool(re.search(r"//download(-r2)?\.pytorch\.org/|/(whl|pytorch[\w-]*)(/nightly|/test)?/(cu\d+|cpu)/?$", url))
+    """Return whether this is PyTorch's own index, or has its layout, as a mirror does."""
+    return is_pytorch_org(url) or bool(re.search(r"/(whl|pytorch[\w-]*)(/nightly|/test)?/(cu\d+|cpu)/?$", url))
+
+
+def is_pypi(url: str) -> bool:
+    return bool(re.fullmatch(r"https://pypi\.(python\.)?org/simple/?", url))
 
 
 def _text_of(path: Path) -> str:

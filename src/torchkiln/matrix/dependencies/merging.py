@@ -1,6 +1,6 @@
 """Joins a row's own keys and what its files declare into what its lock is resolved from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torchkiln.errors import ConfigError
@@ -8,7 +8,7 @@ from torchkiln.matrix.dependencies.declared import NEVER, Declared
 from torchkiln.matrix.dependencies.overrides import Overrides
 from torchkiln.matrix.dependencies.torch_pins import PARTNERS, TorchPins, goes_with_torch
 from torchkiln.matrix.requirements import beside_torch, name_of
-from torchkiln.row import Dependencies
+from torchkiln.row import Dependencies, ProjectIndex
 from torchkiln.wording import did_you_mean, listed, quoted
 
 
@@ -19,6 +19,7 @@ class Asked:
     test_packages: Sequence[str]
     files: Sequence[Declared]
     constraint_files: Sequence[Declared]
+    for_sources: Sequence[str] = ()  # the source packages, and the requirements that their entries list
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,16 @@ def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], No
 
     indirect = {name for file in files for name in file.indirect} - named
     left_out = [pins.note, *(note for file in every_file for note in file.left_out), *overrides.left_out]
-    indexes = {url: why for file in every_file for url, why in file.indexes.items()}
+    direct = [name for name in map(name_of, packages) if name not in indirect]
+    places = Declared(selection)
+    for file in every_file:
+        places.add_indexes_of(file)
+    by_name = {*direct, *map(name_of, [*asked.test_packages, *asked.for_sources])}
+    sources = {name: index for name, index in places.unlisted_sources.items() if name in by_name} | places.sources
+    for name in places.unlisted_sources:
+        if name not in sources and not goes_with_torch(name):
+            left_out.append(f"The source of {name} is not used, as in uv: add {name} to the project's dependencies")
+    indexes = places.indexes
     for file in every_file:
         for name in _needed([*packages, *asked.test_packages], file):
             if name in file.unhashed:
@@ -83,13 +93,22 @@ def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], No
         preferred=tuple(pins.preferred),
         test_packages=tuple(kept("test_packages", asked.test_packages, own)),
         test_preferred=tuple(pin for file in files for pin in _locked_for(asked.test_packages, file)),
-        hashes={pin: frozenset(hashes) for file in every_file for pin, hashes in file.hashes.items()},
+        hashes={pin: frozenset(hashes) for file in reversed(every_file) for pin, hashes in file.hashes.items()},
+        other_hashes={pin: frozenset(hashes) for file in every_file for pin, hashes in file.other_hashes.items()},
         indexes=indexes,
+        origins={name: url for file in reversed(every_file) for name, url in file.origins.items()},
+        sources=bound_by_project(sources),
+        project_indexes=tuple(dict.fromkeys(places.project_indexes)),
+        index_strategy=places.index_strategy,
         from_project=any(file.is_project for file in files),
         left_out=tuple(f"{note}." for note in dict.fromkeys(left_out) if note),
     )
-    direct = [name for name in map(name_of, packages) if name not in indirect]
     return Merged(tuple(dict.fromkeys(packages)), tuple(dict.fromkeys(direct)), dependencies)
+
+
+def bound_by_project(sources: Mapping[str, ProjectIndex]) -> dict[str, ProjectIndex]:
+    """Return the sources without those of torch and its wheels, whose index the row chooses."""
+    return {name: index for name, index in sources.items() if not goes_with_torch(name)}
 
 
 def _with_dependencies(requirements: Iterable[str], file: Declared) -> list[str]:

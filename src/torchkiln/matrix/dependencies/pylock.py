@@ -9,8 +9,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import ConfigError
-from torchkiln.matrix.dependencies.declared import OWN_CODE, Declared, FileTable, Selection, is_torch_index, read_model
-from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
+from torchkiln.matrix.dependencies.declared import OWN_CODE, Declared, FileTable, Selection, read_model
+from torchkiln.matrix.dependencies.torch_pins import goes_with_torch, is_torch_build
 from torchkiln.wording import quoted
 
 _MEMBERSHIP = re.compile(r"""["']([\w.-]+)["']\s+(not\s+)?in\s+(extras|dependency_groups)\b""")
@@ -70,19 +70,25 @@ def read_pylock(path: Path, declared: Declared) -> None:
             continue
         line = _requirement(name, package)
         declared.require_if_it_suits(path, line)
-        if not (package.vcs or package.archive or name in selection.leave_out):
+        if package.archive and "sha256" in package.archive.hashes:
+            declared.hashes[line] = {package.archive.hashes["sha256"].lower()}
+        elif not (package.vcs or package.archive):
             _note_origin(path, line, package, declared)
 
 
 def _note_origin(path: Path, pin: str, package: _Package, declared: Declared) -> None:
     name, files = canonicalize_name(package.name), [*package.wheels, *filter(None, [package.sdist])]
-    if any(is_torch_index(url or "") for url in [package.index, *(file.url for file in files)]):
+    if any(is_torch_build(name, url or "") for url in [package.index, *(file.url for file in files)]):
         return
-    if hashes := {file.hashes["sha256"] for file in files if "sha256" in file.hashes}:
+    if package.index:
+        declared.origins[name] = package.index
+    if hashes := {file.hashes["sha256"].lower() for file in files if "sha256" in file.hashes}:
         # `pip lock` records only the wheel for the machine that it ran on.
         if package.sdist or any(_runs_on(declared.selection, file) for file in package.wheels):
             declared.hashes[pin] = hashes
-    elif files and not goes_with_torch(name):
+        elif not goes_with_torch(name):
+            declared.other_hashes[pin] = hashes
+    elif files and not goes_with_torch(name) and name not in declared.selection.leave_out:
         if not package.index:
             advice = f'Lock it again, or set leave_out = ["{name}"] and give its wheel\'s URL in `packages`.'
             raise ConfigError(f"{path.name} has neither a SHA-256 hash nor an index for {name}.", advice)
@@ -92,7 +98,7 @@ def _note_origin(path: Path, pin: str, package: _Package, declared: Declared) ->
 def _runs_on(selection: Selection, wheel: _File) -> bool:
     tag, machine = "cp" + "".join(selection.python.split(".")[:2]), selection.architecture.uname
     suitable = rf"-none-any\.whl|-(abi3|none|{tag}m?)-manylinux[^/]*{machine}"
-    return bool(re.search(suitable, wheel.name or wheel.url or ""))
+    return bool(re.search(suitable, wheel.name or wheel.url or wheel.path or ""))
 
 
 def _requirement(name: str, package: _Package) -> str:

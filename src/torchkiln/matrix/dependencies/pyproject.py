@@ -16,12 +16,15 @@ from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
     Declared,
     FileTable,
+    Selection,
+    is_pypi,
     is_torch_index,
     name_in,
     read_model,
     split_marker,
 )
 from torchkiln.matrix.requirements import requirement
+from torchkiln.row import ProjectIndex
 from torchkiln.wording import quoted
 
 NAME = "pyproject.toml"
@@ -44,6 +47,11 @@ class _Index(FileTable):
     name: str = ""
     explicit: bool = False
     default: bool = False
+    format: str = "simple"
+
+    @property
+    def declared(self) -> ProjectIndex:
+        return ProjectIndex(self.url, self.name, self.explicit, self.default, self.format == "flat")
 
 
 class _Workspace(FileTable):
@@ -52,7 +60,9 @@ class _Workspace(FileTable):
 
 class _Places(FileTable):
     index: list[_Index] = []
+    index_url: str = ""
     extra_index_url: list[str] = []
+    index_strategy: str = ""
     find_links: list[str] = []
 
 
@@ -97,8 +107,13 @@ class _Include(FileTable):
     include_group: str
 
 
+class _BuildSystem(FileTable):
+    requires: list[str] = []
+
+
 class Pyproject(FileTable):
     project: _Metadata | None = None
+    build_system: _BuildSystem | None = None
     dependency_groups: dict[str, list[str | _Include]] = {}
     tool: _Tools | None = None
 
@@ -124,6 +139,14 @@ class Pyproject(FileTable):
         if self.uv.dev_dependencies:
             groups["dev"] = [*groups.get("dev", []), *self.uv.dev_dependencies]
         return groups
+
+    @property
+    def listed(self) -> set[str]:
+        """Return the names that uv applies a source to: all that the project requires anywhere, on any platform."""
+        project = self.project or _Metadata()
+        lists: list[Iterable[object]] = [project.dependencies or [], *project.optional_dependencies.values()]
+        lists += [*self.groups.values(), self.uv.override_dependencies, (self.build_system or _BuildSystem()).requires]
+        return {name_in(line.strip()) for lines in lists for line in lines if isinstance(line, str)}
 
 
 def _canonical(table: dict[str, _Value]) -> dict[str, _Value]:
@@ -157,10 +180,21 @@ class PyprojectReader:
         for group in groups:
             self._require(path, document, _group(document, group, ()), group)
         read_uv_rules(self.top_document, declared)
-        for file, each in ((self.top, self.top_document), (path, document)):
-            self._note_places(NAME, each.uv)
+        self.read_indexes()
+
+    def read_indexes(self) -> None:
+        """Note the project's indexes, and the sources of its whole workspace, which uv resolves as one."""
+        for file, each in {self.top: self.top_document, self.path: self.document}.items():
             if (settings := file.with_name("uv.toml")).is_file():
                 self._note_places(settings.name, read_model(settings, _Uv))
+            self._note_places(NAME, each.uv)
+        self.read_sources()
+
+    def read_sources(self) -> None:
+        self._note_sources(self.path, self.document)
+        for member in dict.fromkeys([self.top, *self.members.values()]):
+            if member != self.path:
+                self._note_sources(member, read_model(member, Pyproject))
 
     def why_unlisted(self) -> str | None:
         """Why only a build could tell what the project depends on, if that is so."""
@@ -171,10 +205,26 @@ class PyprojectReader:
             return error.message
         return None
 
+    def _note_sources(self, path: Path, document: Pyproject) -> None:
+        declared, listed = self.declared, document.listed
+        for name in _canonical({**self.top_document.uv.sources, **document.uv.sources}):
+            if index := self._source(path, document, name, "")[1].index:
+                sources = declared.sources if name in listed else declared.unlisted_sources
+                sources.setdefault(name, self._index_named(index, document))
+
+    def _index_named(self, name: str, document: Pyproject) -> ProjectIndex:
+        indexes = [*document.uv.index, *self.top_document.uv.index]
+        return next((index.declared for index in indexes if index.name == name), ProjectIndex("", name))
+
     def _note_places(self, file_name: str, uv: _Uv) -> None:
-        """A default index stands for the public one, of which this machine may have another mirror."""
+        declared = self.declared
         for table in filter(None, [uv, uv.pip]):
-            for index in [*table.index, *(_Index(url=url) for url in table.extra_index_url)]:
+            indexes = [index.declared for index in table.index] + list(map(ProjectIndex, table.extra_index_url))
+            if table.index_url:
+                indexes.append(ProjectIndex(table.index_url, default=True))
+            declared.project_indexes += indexes
+            declared.index_strategy = declared.index_strategy or table.index_strategy
+            for index in indexes:
                 if not (index.explicit or index.default):
                     self._need_index(index, f"{file_name} looks for packages in it first")
             if not all(map(is_torch_index, table.find_links)):
@@ -218,9 +268,10 @@ class PyprojectReader:
                 )
                 typed = f"{name}[{','.join(_extras_in(typed))}] @ {address}".replace("[]", "")
             elif source.index:
-                for index in [*document.uv.index, *self.top_document.uv.index]:
-                    if index.name == source.index:
-                        self._need_index(index, f"{NAME} takes {name} from it")
+                index = self._index_named(source.index, document)
+                if source.extra or source.group or name not in self.declared.sources:
+                    self.declared.sources[name] = index
+                self._need_index(index, f"{NAME} takes {name} from it")
             self.declared.require_if_it_suits(path, typed)
 
     def _source(self, path: Path, document: Pyproject, name: str, part: str) -> tuple[Path, _Source]:
@@ -239,11 +290,21 @@ class PyprojectReader:
             advice = f'Check it out, or set leave_out = ["{name}"] and add what it needs to `packages`.'
             raise ConfigError(f"{NAME} takes {name} from a folder, and no {NAME} for it is there.", advice)
         self.declared.left_out.append(f"{name} {OWN_CODE}")
-        self._read_project(path, read_model(path, Pyproject), extras)
+        document = read_model(path, Pyproject)
+        self._read_project(path, document, extras)
+        self._note_sources(path, document)
 
-    def _need_index(self, index: _Index, why: str) -> None:
-        if not (index.name.lower() == "pypi" or is_torch_index(index.url)):
+    def _need_index(self, index: ProjectIndex, why: str) -> None:
+        if index.url and not (is_pypi(index.url) or is_torch_index(index.url)):
             self.declared.indexes.setdefault(index.url, why)
+
+
+def read_sources(path: Path, selection: Selection) -> dict[str, ProjectIndex]:
+    """Return the index that this pyproject.toml binds each of its requirements to. There may be no such file."""
+    declared = Declared(selection)
+    if path.is_file() and b"sources" in path.read_bytes():
+        PyprojectReader(path, declared).read_sources()
+    return declared.sources
 
 
 def read_uv_rules(document: Pyproject, declared: Declared) -> None:

@@ -17,6 +17,7 @@ from torchkiln.matrix.dependencies.declared import (
     pin_in,
     split_marker,
 )
+from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.mistakes import MOST_MISTAKES
 from torchkiln.matrix.requirements import name_of, requirement
 from torchkiln.reading import find, read_text
@@ -69,6 +70,7 @@ class RequirementsReader:
 
     def _read_line(self, path: Path, line: str, constrains: bool) -> None:
         typed, *options = re.split(r"(?:^|\s)(?=--[a-z]|-[A-Za-z])", line)
+        hashes = set()
         for each in options:
             match = _OPTION.fullmatch(each.strip())
             assert match, "the line was split before it"
@@ -79,7 +81,9 @@ class RequirementsReader:
                 if "://" in value:
                     raise ConfigError(f"{match[1]} names a URL, whose content could change.", "Commit a copy of it.")
                 self._include(find(path.parent, value), option == "--constraint")
-            elif option != "--hash":
+            elif option == "--hash":
+                hashes.update(re.findall(r"^sha256:([0-9a-f]{64})$", value.lower()))
+            else:
                 self._read_setting(option, value)
         typed = typed.strip()
         if not typed or self._read_folder(path, typed, constrains):
@@ -88,6 +92,19 @@ class RequirementsReader:
             self.declared.require(typed)
         elif name_in(typed) not in self.declared.selection.leave_out:
             self.declared.constraints.append(requirement(typed))
+        if hashes:
+            self._note_hashes(typed, hashes)
+
+    def _note_hashes(self, typed: str, hashes: set[str]) -> None:
+        """Note which files a pin allows. The row chooses the files of torch and its wheels."""
+        name, selection = name_in(typed), self.declared.selection
+        if name in selection.leave_out or goes_with_torch(name) or not selection.suits(split_marker(typed)[1]):
+            return
+        wanted = Requirement(requirement(typed))
+        if wanted.url:
+            self.declared.hashes.setdefault(f"{name} @ {wanted.url}", set()).update(hashes)
+        elif version := pin_in(wanted):
+            self.declared.hashes.setdefault(f"{name}=={version}", set()).update(hashes)
 
     def _read_setting(self, option: str, value: str) -> None:
         line = quoted(f"{option} {value}".strip())
@@ -136,6 +153,8 @@ class RequirementsReader:
             reader = pyproject.PyprojectReader(path, own, named)
             if why := reader.why_unlisted():
                 declared.left_out.append(f"What the project depends on is not read: {why.rstrip('.')}")
+                reader.read_indexes()
+                declared.add_indexes_of(own)
                 return
             reader.read(extras)
         except ConfigError as error:
@@ -146,7 +165,7 @@ class RequirementsReader:
         declared.requirements += added
         declared.mistakes += own.mistakes
         declared.unlockable += own.unlockable
-        declared.indexes |= own.indexes
+        declared.add_indexes_of(own)
         declared.is_project = True
         pyproject.read_uv_rules(reader.top_document, declared)
         for file in reader.files:

@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from torchkiln import compat
-from torchkiln.matrix.dependencies.declared import Selection
+from torchkiln.matrix.dependencies.declared import Selection, is_pytorch_org, is_torch_index
 from torchkiln.matrix.requirements import beside_torch, name_of, wheel_at
 from torchkiln.target import NO_CUDA
 from torchkiln.wording import listed
@@ -24,6 +24,14 @@ YIELDING = ("sympy", "setuptools")
 
 def goes_with_torch(name: str) -> bool:
     return name in ("torch", *PARTNERS, *TRITONS) or bool(CUDA_WHEEL.fullmatch(name))
+
+
+def is_torch_build(name: str, index: str) -> bool:
+    """Return whether a lock took this package from PyTorch's index, whose builds the row replaces by its own.
+
+    A private index may have the same layout as a mirror of that index, so there only torch's own packages count.
+    """
+    return is_pytorch_org(index) or (is_torch_index(index) and goes_with_torch(name))
 
 
 @dataclass

@@ -20,12 +20,12 @@ from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
     Declared,
     FileTable,
-    is_torch_index,
     name_in,
     pin_in,
     read_model,
     split_marker,
 )
+from torchkiln.matrix.dependencies.torch_pins import is_torch_build
 from torchkiln.matrix.requirements import name_of
 from torchkiln.wording import quoted
 
@@ -65,6 +65,11 @@ class _Package(FileTable):
     @property
     def is_own(self) -> bool:
         return not self.source.keys().isdisjoint(_OWN_SOURCES)
+
+    @property
+    def hashes(self) -> set[str]:
+        files = [*self.wheels, *filter(None, [self.sdist])]
+        return {file.hash.removeprefix("sha256:") for file in files if file.hash.startswith("sha256:")}
 
     @property
     def needs(self) -> set[str]:
@@ -111,8 +116,9 @@ def read_uv_lock(path: Path, declared: Declared) -> None:
     direct = {name for package in own for name in package.needs}
     declared.indirect |= names - direct
     _settle_forks(declared.requirements, declared)
+    now = _read_project(path, declared)
     if not declared.mistakes:
-        _check_current(path, own, declared)
+        _check_current(path, own, now, declared)
 
 
 def read_as_constraints(path: Path, declared: Declared) -> None:
@@ -127,6 +133,21 @@ def read_as_constraints(path: Path, declared: Declared) -> None:
             lines = map(split_marker, _export(path, ["--all-packages", *options]))
             _settle_forks([typed for typed, marker in lines if selection.suits(marker)], declared)
     declared.requirements += declared.locked.values()
+    _read_project(path, declared)
+
+
+def _read_project(path: Path, declared: Declared) -> Declared:
+    """Return what the pyproject.toml beside the lock asks for now, and take over its indexes and sources."""
+    now = Declared(declared.selection)
+    with suppress(ConfigError, OSError):
+        reader = pyproject.PyprojectReader(path.with_name(pyproject.NAME), now)
+        try:
+            reader.read(now.selection.extras, now.selection.groups)
+        except ConfigError:  # only a build could tell its dependencies
+            reader.read_indexes()
+    now.indexes.clear()  # the lock says which of them the row needs
+    declared.add_indexes_of(now)
+    return now
 
 
 def _settle_forks(exported: list[str], declared: Declared) -> None:
@@ -147,6 +168,8 @@ def _read_pins(path: Path, declared: Declared) -> _Lock:
         ):
             versions.setdefault(package.name, set()).add(package.version)
             _note_origin(package, declared)
+        elif "url" in package.source and package.hashes:
+            declared.hashes[f"{package.name} @ {package.source['url']}"] = package.hashes
     for name, found in versions.items():
         if len(found) > 1:
             declared.forked.add(name)
@@ -155,12 +178,8 @@ def _read_pins(path: Path, declared: Declared) -> _Lock:
     return lock
 
 
-def _check_current(path: Path, own: list[_Package], declared: Declared) -> None:
+def _check_current(path: Path, own: list[_Package], now: Declared, declared: Declared) -> None:
     """Whether the export has all that the project and its members now ask for, as far as can be told with no build."""
-    now = Declared(declared.selection)
-    with suppress(ConfigError, OSError):
-        reader = pyproject.PyprojectReader(path.with_name(pyproject.NAME), now)
-        reader.read(now.selection.extras, now.selection.groups)
     exported = {name_of(line): pin_in(Requirement(line)) for line in declared.requirements}
     skipped = {*map(name_of, declared.overrides), *(package.name for package in own)}
     recorded = [package.metadata for package in own if package.metadata]
@@ -177,13 +196,14 @@ def _check_current(path: Path, own: list[_Package], declared: Declared) -> None:
 
 
 def _note_origin(package: _Package, declared: Declared) -> None:
-    """The lock's index may be a mirror, so only the files must be the same. PyTorch's has builds of its own."""
-    if is_torch_index(index := package.source["registry"]):
+    """Note the package's index and files. That index may be a mirror, so another with the same files will do."""
+    index = package.source["registry"]
+    if is_torch_build(package.name, index):
         return
-    files = [*package.wheels, *filter(None, [package.sdist])]
-    if hashes := {file.hash.removeprefix("sha256:") for file in files if file.hash.startswith("sha256:")}:
-        declared.hashes.setdefault(f"{package.name}=={package.version}", set()).update(hashes)
-    elif files:
+    declared.origins[package.name] = index
+    if package.hashes:
+        declared.hashes.setdefault(f"{package.name}=={package.version}", set()).update(package.hashes)
+    elif package.wheels or package.sdist:
         declared.unhashed[package.name] = index
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from torchkiln import compat
 from torchkiln.compat.source_packages import needs_of
 from torchkiln.errors import ConfigError
+from torchkiln.matrix.dependencies import pyproject
 from torchkiln.matrix.dependencies.declared import Selection, split_marker
-from torchkiln.matrix.dependencies.merging import Merged
+from torchkiln.matrix.dependencies.merging import Merged, bound_by_project
 from torchkiln.matrix.dependencies.overrides import as_constraints
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of, requirement
@@ -67,13 +68,24 @@ def refuse_wheels_of(sources: Sequence[SourcePackage], packages: Iterable[str]) 
         raise ConfigError(f"{min(both)} has a URL here, and is in source_packages too.", "Keep one.")
 
 
-def beside_sources(merged: Merged, sources: Sequence[SourcePackage]) -> Merged:
+def named_by(sources: Sequence[SourcePackage]) -> list[str]:
+    """Return the source packages' names, and the requirements that their entries list."""
+    return [line for each in sources for line in (each.name, *each.build_requires, *(each.requires or ()))]
+
+
+def beside_sources(merged: Merged, sources: Sequence[SourcePackage], selection: Selection) -> Merged:
     """Where `packages` or a project's files name a source package too, they only limit its version."""
     names = [source.name for source in sources]
     limits = [line for line in merged.packages if name_of(line) in names and "://" not in line]
     reworded = {f"{name} is in `leave_out`.": f"{name} is in `source_packages`." for name in names}
+    bound = dict(merged.dependencies.sources)
+    for source in sources:
+        if source.kind == "folder":
+            path = Path(source.location, source.subdirectory, pyproject.NAME)
+            bound = bound_by_project(pyproject.read_sources(path, selection)) | bound
     dependencies = replace(
         merged.dependencies,
+        sources=bound,
         constraints=(*merged.dependencies.constraints, *as_constraints(limits)),
         left_out=tuple(reworded.get(note, note) for note in merged.dependencies.left_out),
     )
