@@ -55,8 +55,8 @@ def add_index_secrets(url: str) -> None:
         return
     parts = {unquote(part) for part in found[2].split("/") if not _is_plain(unquote(part))}
     _path_secrets.setdefault(found[1].lower(), set()).update(parts)
-    # A part that reads like a name may also be a package's or a folder's, so it is masked only in that host's URLs.
-    add_secrets(part for part in parts if len(part) >= SHORTEST_TOKEN and not re.fullmatch(r"[a-z._-]+[0-9]?", part))
+    # A part that reads like a name may also be a package's or an image's, so it is masked only in that host's URLs.
+    add_secrets(part for part in parts if len(part) >= SHORTEST_TOKEN and not _reads_as_name(part))
 
 
 def add_public_names(names: Iterable[str]) -> None:
@@ -112,6 +112,11 @@ def _is_plain(part: str) -> bool:
         return True
     words = re.split(r"[._+@-]", part)
     return all(map(PATH_WORD.fullmatch, words)) and any(word[:1].isalpha() for word in words)
+
+
+def _reads_as_name(part: str) -> bool:
+    """Return whether this is made of words and numbers, as my-project-123 is and a random token is not."""
+    return all(re.fullmatch("[A-Z]?[a-z]*[0-9]*", word) for word in re.split("[._-]", part))
 
 
 def _secrets_in_paths(text: str) -> Iterator[tuple[int, int]]:

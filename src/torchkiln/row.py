@@ -132,6 +132,7 @@ class Dependencies:
     sources: Mapping[str, ProjectIndex] = field(default_factory=dict)  # the only index that a package may come from
     project_indexes: tuple[ProjectIndex, ...] = ()  # in the order in which uv searches them
     index_strategy: str = ""
+    uv_options: tuple[str, ...] = ()  # the project's settings that limit which releases uv may choose
     from_project: bool = False  # a pyproject.toml or a lock was read
     left_out: tuple[str, ...] = ()  # of the files, each in a sentence that says why
 

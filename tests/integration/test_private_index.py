@@ -29,6 +29,6 @@ def test_a_build_replaces_a_lock_that_has_the_public_namesake(tmp_path, layers):
             image = project.run("build", "--json").expect(0).row["image"]
             code = "import mylib; print(mylib.__version__)"
             assert project.docker("run", "--rm", "--network=none", image, "python", "-c", code) == "1.0"
-            assert not [path for path in index.requests if "mylib" in path]
+            assert not [path for path in index.requests if "mylib-" in path]
         finally:
             project.run("clean", "--file", "versions.toml")

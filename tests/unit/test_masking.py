@@ -130,10 +130,10 @@ def test_a_token_in_the_path_of_an_index_that_is_down_is_masked(tmp_path, settin
 
 
 def test_a_name_in_an_indexs_path_is_masked_only_in_that_hosts_urls(tmp_path, capsys):
-    text = "research-tools 1.0 from https://{}/{}/simple/a/"
-    index = "https://a.example/research-tools/simple"
-    for host, part in [("a.example", "***"), ("b.example", "research-tools")]:
-        shown(text.format(host, "research-tools"), tmp_path, UV_INDEX=index)
+    text = "a.example/my-project-123/base:1 has https://{}/{}/simple/a/"
+    index = "https://a.example/my-project-123/simple"
+    for host, part in [("a.example", "***"), ("b.example", "my-project-123")]:
+        shown(text.format(host, "my-project-123"), tmp_path, UV_INDEX=index)
         assert json.loads(capsys.readouterr().out)["error"]["message"] == text.format(host, part)
 
 

@@ -4,6 +4,7 @@ uv applies a source only to a direct requirement, and drops it when an override 
 """
 
 import json
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from torchkiln.errors import ConfigError
 from torchkiln.lock.network import Network
 from torchkiln.lock.sources import unusable_source
 from torchkiln.lock.uv import run_uv
+from torchkiln.matrix.dependencies.torch_pins import PARTNERS, TRITONS
 from torchkiln.row import Row
 
 GLIBCS = ("2_28", "2_36")  # the first suits every base that torch itself does, and the second is the default base's
@@ -46,6 +48,8 @@ class Compiler:
     def __init__(self, row: Row, network: Network, folder: Path, sources: Mapping[str, str]) -> None:
         """`sources` has the only index that a package may come from, by its name."""
         self._row, self._network, self._folder, self.sources = row, network, folder, dict(sources)
+        has_cutoff = any(option.startswith("--exclude-newer") for option in row.dependencies.uv_options)
+        self._undated = {"torch", *PARTNERS, *TRITONS} if has_cutoff else set()
 
     def versions(
         self, wanted: Sequence[str], constraints: Sequence[str], overrides: Sequence[str], preferred: Sequence[str]
@@ -157,7 +161,20 @@ class Compiler:
         project += "".join(f'{name} = {{ index = "{indexes[url]}" }}\n' for name, url in sources.items())
         (self._folder / "pyproject.toml").write_text(project, encoding="utf-8")
         command = ["pip", "compile", "pyproject.toml", "--no-header", *target_options(self._row, glibc), *options]
-        return run_uv(command, self._network, self._folder)
+        return self._run(command)
+
+    def _run(self, command: list[str]) -> str:
+        """Run uv with the project's options. Its `exclude-newer` must not keep out the row's torch and CUDA wheels."""
+        options = self._row.dependencies.uv_options
+        while True:
+            exemptions = [f"--exclude-newer-package={name}=false" for name in sorted(self._undated)]
+            try:
+                return run_uv([*command, *options, *exemptions], self._network, self._folder)
+            except ConfigError as error:
+                named = re.findall(r"\b(?:nvidia|cuda)-[a-z0-9-]*[a-z0-9]", error.output) if self._undated else []
+                if self._undated.issuperset(named):
+                    raise
+                self._undated.update(named)
 
 
 def _without_files(users: str) -> str:

@@ -231,5 +231,17 @@ def test_a_lock_with_no_count_is_current_until_it_loses_a_dependency(project, in
     assert pin_of(project).version == "9.0"
 
 
+def test_exclude_newer_holds_for_all_but_torch_and_its_wheels(project, index):
+    del index.pages["/simple/torch/"]
+    index.add("torch", "2.1.0", requires=["nvidia-cublas-cu12==12.1"])
+    index.add("nvidia-cublas-cu12", "12.1")
+    for page, links in index.pages.items():
+        for number, link in enumerate(links):
+            year = 2025 if re.search("torch|nvidia|mylib-9", link) else 2020
+            index.pages[page][number] = link.replace("<a ", f'<a data-upload-time="{year}-01-01T00:00:00Z" ')
+    lock(app(project, ["mylib"], '[tool.uv]\nexclude-newer = "2024-01-01"'), PYPROJECT)
+    assert pin_of(project).version == "1.0"
+
+
 def test_a_random_project_gets_the_files_that_uv_chooses(tmp_path):
     check_against_uv(1, tmp_path)

@@ -99,6 +99,7 @@ class Declared:
     unlisted_sources: dict[str, ProjectIndex] = field(default_factory=dict)  # uv applies these to no other package
     project_indexes: list[ProjectIndex] = field(default_factory=list)
     index_strategy: str = ""
+    uv_options: list[str] = field(default_factory=list)
     extras: set[str] = field(default_factory=set)  # those that the files offer
     groups: set[str] = field(default_factory=set)
     is_project: bool = False  # read from a pyproject.toml or a lock
@@ -129,6 +130,7 @@ class Declared:
         self.unlisted_sources = other.unlisted_sources | self.unlisted_sources
         self.project_indexes += other.project_indexes
         self.index_strategy = self.index_strategy or other.index_strategy
+        self.uv_options = self.uv_options or other.uv_options
 
     def advice_on_unlockable(self, names: list[str]) -> str:
         line = f"leave_out = {json.dumps([*self.selection.leave_out, *names])}"

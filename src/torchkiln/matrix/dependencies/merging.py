@@ -100,6 +100,7 @@ def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], No
         sources=bound_by_project(sources),
         project_indexes=tuple(dict.fromkeys(places.project_indexes)),
         index_strategy=places.index_strategy,
+        uv_options=tuple(places.uv_options),
         from_project=any(file.is_project for file in files),
         left_out=tuple(f"{note}." for note in dict.fromkeys(left_out) if note),
     )

@@ -4,8 +4,9 @@
 # ruff: noqa: RUF012
 
 from collections.abc import Collection, Iterable, Iterator
+from datetime import date, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -68,6 +69,10 @@ class _Places(FileTable):
 
 class _Uv(_Places):
     pip: _Places | None = None
+    exclude_newer: str | date | datetime | Literal[False] = False
+    exclude_newer_package: dict[str, str | date | datetime | Literal[False]] = {}
+    prerelease: str = ""
+    resolution: str = "highest"
     sources: dict[str, _Source | list[_Source]] = {}
     workspace: _Workspace | None = None
     dev_dependencies: list[str] = []
@@ -218,6 +223,9 @@ class PyprojectReader:
 
     def _note_places(self, file_name: str, uv: _Uv) -> None:
         declared = self.declared
+        declared.uv_options = declared.uv_options or _options(uv)
+        if uv.resolution != "highest":
+            declared.left_out.append(f"resolution in {file_name} is not used. Name its uv.lock to keep those releases")
         for table in filter(None, [uv, uv.pip]):
             indexes = [index.declared for index in table.index] + list(map(ProjectIndex, table.extra_index_url))
             if table.index_url:
@@ -297,6 +305,20 @@ class PyprojectReader:
     def _need_index(self, index: ProjectIndex, why: str) -> None:
         if index.url and not (is_pypi(index.url) or is_torch_index(index.url)):
             self.declared.indexes.setdefault(index.url, why)
+
+
+def _options(uv: _Uv) -> list[str]:
+    """Return uv's options for the settings that limit which releases it may choose."""
+
+    def text(limit: str | date | Literal[False]) -> str:
+        return limit.isoformat() if isinstance(limit, date) else limit or "false"
+
+    options = [f"--exclude-newer-package={name}={text(limit)}" for name, limit in uv.exclude_newer_package.items()]
+    if uv.exclude_newer:
+        options.append(f"--exclude-newer={text(uv.exclude_newer)}")
+    if uv.prerelease:
+        options.append(f"--prerelease={uv.prerelease}")
+    return options
 
 
 def read_sources(path: Path, selection: Selection) -> dict[str, ProjectIndex]:

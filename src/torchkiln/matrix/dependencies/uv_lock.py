@@ -146,6 +146,7 @@ def _read_project(path: Path, declared: Declared) -> Declared:
         except ConfigError:  # only a build could tell its dependencies
             reader.read_indexes()
     now.indexes.clear()  # the lock says which of them the row needs
+    now.uv_options.clear()  # and it has chosen the releases
     declared.add_indexes_of(now)
     return now
 
