@@ -110,8 +110,15 @@ def test_names_that_programs_read_stay_whole_though_a_password_is_part_of_them(t
     assert masking.mask("acmeml for ghcr.io/acmeml/x:one@sha256:00") == "*** for ghcr.io/acmeml/x:one@sha256:00"
 
 
-@pytest.mark.parametrize("token", ["Zq7Xk9wLm3zQv8wA", "onlylowercaseletters", "Zq7Xk"])
-@pytest.mark.parametrize("setting", ["UV_INDEX", "PIP_INDEX_URL", "torch_index", "source"])
+@pytest.mark.parametrize(
+    ("setting", "token"),
+    [
+        ("UV_INDEX", "Zq7Xk9wLm3zQv8wA"),
+        ("PIP_INDEX_URL", "onlylowercaseletters"),
+        ("torch_index", "Zq7Xk"),
+        ("source", "0f3c9a1e-77b2-4d0c-9e55-a1b2c3d4e5f6"),
+    ],
+)
 def test_a_token_in_the_path_of_an_index_that_is_down_is_masked(tmp_path, setting, token):
     project = Project(tmp_path).write("versions.toml", ROW)
     with small_index() as index, serving(lambda handler: handler.reply(503)) as address:

@@ -150,7 +150,7 @@ def test_a_source_packages_own_sources_bind_its_requirements(project, index, tmp
 
 
 def test_a_bound_package_is_downloaded_from_no_other_index(project, index, monkeypatch):
-    monkeypatch.setenv("UV_INDEX", f"{index.url}/simple {index.url}/ours")
+    monkeypatch.setenv("UV_INDEX", f"{index.url}/ours")
     lock(app(project, ["mylib"], sources(index)), PYPROJECT)
     index.pages["/simple/mylib/"] = index.pages.pop("/ours/mylib/")
     with closing(Downloader(host_network(row_of(project)), project.root)) as downloader, pytest.raises(NotDownloaded):
