@@ -36,6 +36,7 @@ NO_SUCH_RELEASE = re.compile(
 )
 NO_WHEEL = re.compile(r"Because (?:all versions of )?(\S+) ha(?:s|ve) no (?:usable )?wheels")
 OTHER_PYTHON = re.compile(r"the requested Python version \S+ does not satisfy")
+INVALID_OPTION = re.compile(r"invalid value '.*?' for '--([a-z-]+)")
 BUILD_FAILED = re.compile(r"Failed to (?:download and )?build `([^`\s]+)")
 
 
@@ -77,6 +78,10 @@ def run_uv(arguments: list[str], network: Network, folder: Path) -> str:
 def _explained(said: str) -> ConfigError:
     flat = " ".join(said.split())
     other_index = "If another index has it, add that to your pip or uv settings, as with UV_INDEX."
+    if found := INVALID_OPTION.search(flat):
+        return ConfigError(
+            f"uv does not accept the value of {found[1]}.", "Correct it in your uv settings.", output=said
+        )
     if found := NO_SUCH_PACKAGE.search(flat):
         return ConfigError(f"The index has no package {found[1]}.", f"Check its spelling. {other_index}", output=said)
     if found := BUILD_FAILED.search(flat):

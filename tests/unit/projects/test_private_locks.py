@@ -241,6 +241,8 @@ def test_exclude_newer_holds_for_all_but_torch_and_its_wheels(project, index):
             index.pages[page][number] = link.replace("<a ", f'<a data-upload-time="{year}-01-01T00:00:00Z" ')
     lock(app(project, ["mylib"], '[tool.uv]\nexclude-newer = "2024-01-01"'), PYPROJECT)
     assert pin_of(project).version == "1.0"
+    project.edit("app/pyproject.toml", "2024-01-01", "31.01.2024")
+    assert "the value of exclude-newer" in lock(project, PYPROJECT, "--upgrade", code=2).err
 
 
 def test_a_random_project_gets_the_files_that_uv_chooses(tmp_path):
