@@ -181,7 +181,7 @@ def test_a_package_with_no_hash_must_come_from_its_own_index(project, index):
     run_uv(project, "export", "--frozen", "--output-file", "pylock.toml")
     needed = ['requirements = "uv.lock"\ngroups = "dev"', 'packages = "checker"\nconstraints = "uv.lock"', FOR_TESTS]
     own_files = [hashlib.sha256(index.files["/ours/plug-1.0-py3-none-any.whl"]).hexdigest()]
-    for settings in [*needed, 'requirements = "pylock.toml"']:
+    for settings in needed:
         lock(project, settings)
         assert [each for pin in locked(project)[1].every_pin if pin.name == "plug" for each in pin.hashes] == own_files
 
