@@ -166,21 +166,28 @@ def run_uv(pins: Path, variant: str | None, *options: str) -> None:
     if ca.exists():
         env["SSL_CERT_FILE"] = str(ca)
     command = ["/run/torchkiln/uv", "pip", "install", "--no-config", "--no-cache", "--no-deps", "--require-hashes"]
-    # Every file is held to its hash, so it is safe to take it from whichever index has it.
-    command += [
-        "--index-strategy",
-        "unsafe-first-match",
-        "--python",
-        sys.executable,
-        "--prefix",
-        f"{FILES}{sys.prefix}",
-    ]
-    if subprocess.run([*command, *options, "-r", str(pins)], env=env).returncode:
-        sys.exit(1)
+    command += ["--python", sys.executable, "--prefix", f"{FILES}{sys.prefix}", *options, "-r", "-"]
+    for index, text in pins_by_index(pins, settings.get("sources", {})).items():
+        # Every file is held to its hash, so any index will do for a package that is not bound to one.
+        strategy = "first-index" if index else "unsafe-first-match"
+        indexes = {"UV_INDEX": f"{index} {env.get('UV_INDEX', '')}".strip(), "UV_INDEX_STRATEGY": strategy}
+        if subprocess.run(command, input=text.encode(), env={**env, **indexes}).returncode:
+            sys.exit(1)
     for leftover in FILES.glob(f"{sys.prefix[1:]}/.lock"):
         leftover.unlink()
     for package in packages_in(f"{FILES}{SITE}"):
         correct(package)
+
+
+def pins_by_index(pins: Path, sources: dict[str, str]) -> dict[str, str]:
+    """Return the text of the pins that are bound to each index. The others, and any options, have an empty key."""
+    groups: dict[str, str] = {}
+    for entry in re.split(r"(?m)^(?=\S)", pins.read_text()):
+        index = sources.get(entry.partition("==")[0], "")
+        groups[index] = groups.get(index, "") + entry
+    if "--no-index" in groups.get("", ""):  # a compiled wheel comes from no index
+        return {"": pins.read_text()}
+    return {index: text for index, text in groups.items() if text}
 
 
 def tree(root: Path) -> Iterator[os.DirEntry[str]]:

@@ -15,6 +15,7 @@ def test_a_build_replaces_a_lock_that_has_the_public_namesake(tmp_path, layers):
     with small_index() as index, small_index("ada:S3cr3tW0rd") as private:
         index.add("mylib", "9.0")
         private.add("mylib", "1.0", folder="ours")
+        private.add("wheel", "0.43", folder="ours", files={"unbound": ""})
         env = {"DOUBLE_GATE": "1", "TORCHKILN_NETWORK": "host", "TORCHKILN_TORCH_INDEX": index.url}
         env |= {"TORCHKILN_LAYERS": layers, "UV_INDEX_OURS_USERNAME": "ada", "UV_INDEX_OURS_PASSWORD": "S3cr3tW0rd"}
         project = Project(tmp_path, only_index(index.url, os.environ) | env).write("versions.toml", MATRIX)
@@ -29,6 +30,6 @@ def test_a_build_replaces_a_lock_that_has_the_public_namesake(tmp_path, layers):
             image = project.run("build", "--json").expect(0).row["image"]
             code = "import mylib; print(mylib.__version__)"
             assert project.docker("run", "--rm", "--network=none", image, "python", "-c", code) == "1.0"
-            assert not [path for path in index.requests if "mylib-" in path]
+            assert not [path for path in index.requests if "mylib" in path]
         finally:
             project.run("clean", "--file", "versions.toml")

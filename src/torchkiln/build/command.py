@@ -160,7 +160,9 @@ def write_file(path: Path, text: str, mode: int = 0o644) -> None:
 
 def _secrets(network: Network) -> dict[str, str]:
     secrets = {
-        "torchkiln-index": json.dumps({"env": network.builder_env, "torch_index": network.torch_index}),
+        "torchkiln-index": json.dumps(
+            {"env": network.uv_env, "sources": dict(network.sources), "torch_index": network.torch_index}
+        ),
         "torchkiln-pip": network.pip_conf,
         "torchkiln-apt": network.apt_mirror,
         "torchkiln-ca": network.ca_bundle,

@@ -47,13 +47,6 @@ class Network:
         return {name: value for name, value in env.items() if value}
 
     @property
-    def builder_env(self) -> dict[str, str]:
-        """Return uv's variables for an install of pins with hashes, which looks in the packages' own indexes first."""
-        bound = [url for url in self.sources.values() if url and url != self.index]
-        indexes = dict.fromkeys([*bound, *self.extra_indexes])
-        return replace(self, extra_indexes=tuple(indexes)).uv_env
-
-    @property
     def pip_conf(self) -> str:
         """For a `pip install` in the user's own Dockerfile."""
         settings = {
