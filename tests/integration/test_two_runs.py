@@ -170,10 +170,14 @@ def test_two_recipes_interleaved_at_every_registry_request(tested, monkeypatch):
         return turns.log, ends
 
     alone = [entry[1:] for entry in interleave(lambda log: "a")[0] if entry[0] == "a"]
-    for pause, request in enumerate(alone):
-        _, ends = interleave(lambda log, pause=pause: "a" if len(log) < pause else "b")
-        in_window = request[0] == "PUT" and request[1] in TAGS
+    paused_at = set()
+    for pause in range(len(alone)):
+        log, ends = interleave(lambda log, pause=pause: "a" if len(log) < pause else "b")
+        # From this log, because the requests before a move depend on the history that earlier rounds left.
+        paused_at.add(request := next((entry[1:] for entry in log[pause:] if entry[0] == "a"), None))
+        in_window = request in [("PUT", tag) for tag in TAGS]
         assert ends == [digests["b"]] * 2 or pause == 0 or in_window, (pause, request)
+    assert paused_at >= {(method, tag) for method in ("HEAD", "PUT") for tag in TAGS}
     for seed in range(8):
         chance = random.Random(seed)
 
