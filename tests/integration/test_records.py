@@ -55,7 +55,8 @@ def test_setting_it_later_loses_nothing_and_rebuilds_nothing(tmp_path, repositor
     team.top["records"] = RECORDS
     assert [team.run(task).json for task in ("history", "status")] == before
     assert [row["action"] for row in team.push().expect(0).json["rows"]] == ["nothing", "nothing"]
-    assert own_tags(repository) < tags_in(f"{repository}-records")
+    in_records = {re.sub("-hold-[0-9a-f]{16}-", "-hold-", tag) for tag in tags_in(f"{repository}-records")}
+    assert own_tags(repository) < in_records
     listed = team.run("gc").expect(0).json["old_tags"]
     assert {each["tag"] for each in listed} == {f"{repository}:{tag}" for tag in own_tags(repository)}
     team.run("gc", "--yes").expect(0)
@@ -80,6 +81,38 @@ def test_repositories_with_the_same_tags_can_share_one(tmp_path, repository):
     assert teams[0].history() == [(images[1][0], "current"), (images[0][0], "earlier")]
     assert teams[0].garbage("--keep", "0", "--grace", "0", "--yes") == {images[0][0]}
     assert teams[1].rollback().expect(0).row["digest"] == images[0][1]
+
+    teams[0].stage(content=(teams[1].project.root / "image/payload").read_text())
+    assert teams[0].push().expect(0).row["hold"] is None
+    assert teams[0].rollback("--release").expect(0).row["released"] == [] and teams[1].ask("status")["hold"]
+
+
+def test_where_tags_are_immutable_the_old_ones_on_images_stay_and_gc_says_so(tmp_path, registry_address):
+    def never_overwrite(handler):
+        put = re.fullmatch(r"/v2/(.+)/manifests/([\w.-]+)", handler.path) if handler.command == "PUT" else None
+        return 400 if put and put[2] in tags_in(f"{registry_address}/{put[1]}") else None
+
+    with proxy(registry_address, never_overwrite) as address:
+        team = Team(tmp_path, f"{address}/{unique()}")
+        image = team.publish()
+        team.top["records"] = RECORDS
+        assert "Some old tags stay" in team.run("gc", "--yes").expect(0).err
+        assert {tag.split("-")[1] for tag in own_tags(team.repository)} == {"image", "sbom"}
+        assert team.history() == [(image, "current")]
+
+
+def test_an_image_that_only_its_working_tag_tells_of_stays_in_history_after_the_move(tmp_path, repository):
+    team, where = Team(tmp_path, repository), client(repository)
+    old = team.publish()
+    manifests = {tag: where.tagged(tag) for tag in own_tags(repository)}
+    for tag, manifest in manifests.items():  # as commit fbcd58c left it: a working tag, and a receipt
+        if "receipt" not in tag:
+            where.delete_manifest(manifest.digest)
+    where.put_manifest(f"torchkiln-{'a' * 32}", manifests[f"torchkiln-image-{old[7:39]}"])
+    new = team.publish()
+    team.top["records"] = RECORDS
+    team.run("gc", "--yes", "--grace", "0").expect(0)
+    assert not own_tags(repository) and team.history() == [(new, "current"), (old, "earlier")]
 
 
 @pytest.mark.parametrize("records", [None, RECORDS])
@@ -115,10 +148,13 @@ def test_on_docker_hub_it_must_exist_already(tmp_path, repository, monkeypatch):
     team.push().expect(0)
 
 
-@pytest.mark.parametrize("private", [("app",), ("app", "app-records"), ()])
-def test_it_may_be_public_only_if_the_images_are(tmp_path, registry_address, monkeypatch, private):
+@pytest.mark.parametrize(
+    ("private", "is_new"), [(("app",), False), (("app",), True), (("app", "app-records"), True), ((), True)]
+)
+def test_it_may_be_public_only_if_the_images_are(tmp_path, registry_address, monkeypatch, private, is_new):
     space = unique()
-    Team(tmp_path, f"{registry_address}/{space}/app").publish()
+    if not is_new:
+        Team(tmp_path, f"{registry_address}/{space}/app").publish()
 
     def ask_for_login(handler):
         is_private = any(handler.path.startswith(f"/v2/{space}/{name}/") for name in private)

@@ -191,3 +191,38 @@ def test_a_tag_that_was_moved_by_hand_keeps_that_image_in_its_history(team):
     team.publish()
     team.rollback().expect(0)
     assert team.holds("stable") == [by_hand] and "1.0" in tags_in(team.repository)
+
+
+def test_a_release_leaves_another_branchs_hold_on_an_image_that_both_had(team):
+    team.row["tags"] = ["{branch}", "latest"]
+    team.publish()
+    shared = team.publish()
+    team.branch = "feature"
+    team.push().expect(0)
+    team.publish()
+    own = team.publish(content="own")
+    for team.branch in ("main", "feature"):
+        team.rollback().expect(0)
+    assert team.rollback("--release").expect(0).row["released"] == [own]
+    team.branch = "main"
+    assert (shared, "withdrawn") in team.history()
+
+
+def test_with_only_a_commit_in_the_tag_it_is_this_commits_image_that_is_withdrawn(team):
+    team.row["tags"] = ["{sha}"]
+    first, second, _ = (team.publish(CI_COMMIT_SHA=digit * 40) for digit in "abc")
+    rollback = ("rollback", "--only", "prod")
+    row = team.ask(*rollback, CI_COMMIT_SHA="b" * 40)
+    assert (row["digest"], row["withdrawn"], row["stayed"]) == (first, [second], [f"{team.repository}:bbbbbbb"])
+    assert "is done already" in team.run(*rollback, CI_COMMIT_SHA="b" * 40).expect(2).err
+
+
+def test_the_current_image_is_what_the_tags_give_whoever_published_it(team):
+    first, second = on_branch(team, "main"), on_branch(team, "main")
+    team.row["tags"] = ["{branch}-gpu", "latest"]
+    assert team.history()[0] == (second, "current") and team.ask("diff")["changes"]["old"] == first
+    assert "name an image with --to" in team.rollback().expect(2).err
+
+    only = team.publish()
+    team.rollback().expect(0)
+    assert team.history()[:2] == [(second, "current"), (only, "withdrawn")]

@@ -20,6 +20,7 @@ from torchkiln.build.bases import base_names
 from torchkiln.build.labels import INPUTS, labels_for
 from torchkiln.build.spec import build_spec
 from torchkiln.lock.file import current_lock
+from torchkiln.oci import connection
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
 from torchkiln.runners.table import RUNNERS, RunnerKind
 
@@ -109,6 +110,7 @@ class Team:
     def run(self, *arguments, **env):
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(RUNNERS, "apptainer", FARM)
+            patch.setattr(connection, "ca_bundle", lambda *_: "")  # slow, and of no use with plain HTTP
             return run_here(self.project, *arguments, "--json", **self.environment() | env)
 
     def ask(self, *arguments, **env):

@@ -181,3 +181,14 @@ def test_a_damaged_lock_is_refused_and_kept(project, damage):
     (project.root / LOCK).write_text(text)
     assert f"damaged at line {text.count(chr(10))}" in project.run("lock").expect(2).err
     assert (project.root / LOCK).read_text() == text
+
+
+def test_a_row_that_only_gets_a_new_id_keeps_its_pins(project, index):
+    other = ROW.replace("2.0.0", "2.0.1") + 'python = "3.10"\n'
+    project.write("versions.toml", f'packages = ["torchvision"]\n{ROW}{other}').run("lock").expect(0)
+    index.add("pip", "25.0")
+    project.run("lock", "--upgrade", "--only", "torch2.0.1").expect(0)
+    index.add("pip", "26.0")
+    project.edit("versions.toml", '"3.10"', '["3.10"]')
+    project.run("lock").expect(0)
+    assert "pip==25.0" in pins(project, "locks/cuda11.7-torch2.0.1-py3.10.txt")

@@ -1,4 +1,4 @@
-"""Which releases of the packages with a CUDA build of their own suit a row. The facts are in cuda_packages.toml."""
+"""Limits packages with a CUDA build of their own to the releases that suit a row, by cuda_packages.toml."""
 
 import re
 from collections.abc import Mapping

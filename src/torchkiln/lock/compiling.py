@@ -46,7 +46,7 @@ def name_in(line: str) -> str:
 
 class Compiler:
     def __init__(self, row: Row, network: Network, folder: Path, sources: Mapping[str, str]) -> None:
-        """`sources` has the only index that a package may come from, by its name."""
+        """Prepare uv for one row. `sources` has the only index that a package may come from, by its name."""
         self._row, self._network, self._folder, self.sources = row, network, folder, dict(sources)
         has_cutoff = any(option.startswith("--exclude-newer") for option in row.dependencies.uv_options)
         self._undated = {"torch", *PARTNERS, *TRITONS} if has_cutoff else set()

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
@@ -68,12 +69,16 @@ def newest_torch(row: Row) -> str | None:
 
 def _neighbouring_lock(row: Row) -> Lock | None:
     """A new row starts from the pins of a row like it, so that the two share layers, or at least versions."""
-    request, alike = request_of(row), []
+    request, alike, same = request_of(row), [], {}
     for path in [*map(lock_path, row.siblings), *sorted(lock_path(row).parent.glob("*.txt"))]:
         with suppress(ConfigError):
             lock = read_lock(path)
             if lock and all(lock.request.get(key) == request[key] for key in ("cuda", "python")):
                 alike.append(lock)
+            if lock and lock.request == request:
+                same[path.stem] = lock
+    if same:  # the row may only have a new id. It must then keep its pins, or a hold on them would end.
+        return same[get_close_matches(row.id, same, n=1, cutoff=0)[0]]
     # With the same sources and compiler, they share the compiled wheels too.
     asked = {package.requirement for package in row.source_packages}
 

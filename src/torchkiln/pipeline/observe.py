@@ -66,7 +66,7 @@ def holds_on(spec: BuildSpec, records: Records, images: Iterable[Image]) -> list
         return []
     old_recipe = legacy_recipe(spec)
     holds = find_holds(records, [choices_of(spec), old_recipe, *(hold_key(each.config.labels) for each in images)])
-    return holds + find_legacy_holds(records, [old_recipe, spec.recipe], spec.row.id)
+    return holds + find_legacy_holds(records, old_recipe, spec.row.id)
 
 
 def observe_siblings(row: Row, records: Records, *, require_gpu: bool) -> list[Sibling]:

@@ -1,6 +1,6 @@
 """A hold keeps every row from publishing what a rollback withdrew: the user's choices for that image."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
@@ -8,10 +8,11 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import short_digest
 from torchkiln.oci.registry import Repository
-from torchkiln.records.catalog import parallel_map
 from torchkiln.records.kinds import HOLD, name_hash, short
-from torchkiln.records.store import Records
+from torchkiln.records.store import Records, name_in
 from torchkiln.records.tag_history import RowTags
+
+Place = tuple[Repository, str]  # where a hold is stored, and the key of its tag
 
 
 class Hold(BaseModel):
@@ -27,11 +28,7 @@ class Hold(BaseModel):
     released: bool = False
     tags: tuple[str, ...] = ()  # of the rows that were rolled back; empty from commit 85512cd
     moves: dict[str, str] = Field(default_factory=dict)  # the digest that the last rollback gave each tag that it moved
-    key: str = Field("", exclude=True)  # the rest of its tag
-
-    @property
-    def subject(self) -> str:
-        return self.key[-32:]
+    subject: str = Field("", exclude=True)  # the hash that is held, as its tag has it
 
     @property
     def summary(self) -> str:
@@ -55,50 +52,93 @@ def release_advice(row_id: str) -> str:
 
 def find_holds(records: Records, hashes: Iterable[str]) -> list[Hold]:
     """Return the holds on these hashes. Where there has never been one, each is one request to each repository."""
-    keys = dict.fromkeys(map(short, hashes))
-    return _unreleased([(source, key) for key in keys for source in records.sources])
+    subjects = dict.fromkeys(map(short, hashes))
+    return _unreleased(place for subject in subjects for place in _places(records, subject))
 
 
-def find_legacy_holds(records: Records, recipes: Collection[str], row_id: str) -> list[Hold]:
-    """Return the holds that commit 85512cd put on these recipes. Their tags name a row, so this lists the tags."""
-    wanted, places = set(map(short, recipes)), []
-    for source in records.sources:
+def find_legacy_holds(records: Records, recipe: str, row_id: str) -> list[Hold]:
+    """Return the holds that commit 85512cd put on this recipe. Their tags name a row, so this lists the tags."""
+    subject, places = short(recipe), []
+    for published in records.published:
         try:
-            keys = {tag.key for tag in records.catalog.record_tags(source, HOLD) if tag.subject in wanted} - wanted
+            keys = {tag.key for tag in records.catalog.record_tags(published, HOLD) if tag.subject == subject}
         except RegistryError:  # a login may push, and not list
-            keys = {f"{name_hash(row_id)}-{recipe}" for recipe in wanted}
-        places += [(source, key) for key in sorted(keys)]
+            keys = {f"{name_hash(row_id)}-{subject}"}
+        places += [(published, key) for key in sorted(keys - {subject})]
     return _unreleased(places)
 
 
 def all_holds(records: Records) -> list[Hold]:
-    places = [(source, tag.key) for source in records.sources for tag in records.catalog.record_tags(source, HOLD)]
-    found = parallel_map(lambda place: _unreleased([place]), dict.fromkeys(places))
-    by_time = sorted((hold for holds in found for hold in holds), key=lambda hold: hold.at)
-    return list({hold.key: hold for hold in by_time}.values())
+    """Return the holds that are not released, the oldest first."""
+    return sorted(_unreleased(_listed_places(records)), key=lambda hold: hold.at)
 
 
-def read_hold(repository: Repository, key: str) -> Hold | None:
+def store_hold(records: Records, hold: Hold) -> None:
+    for published in records.published:
+        _write(_place_in_home(records, published, hold.subject), hold)
+
+
+def release_holds(records: Records, subject: str) -> None:
+    for place in dict.fromkeys([*_places(records, subject), *_listed_places(records)]):
+        if place[1].endswith(subject) and (hold := _read(place)) and not hold.released:
+            _write(place, hold.model_copy(update={"released": True}))
+
+
+def copy_holds(records: Records, published: Repository) -> None:
+    """Give the home each hold of a published repository, unless the home has a later word on the same hash."""
+    by_subject: dict[str, list[Hold]] = {}
+    for key in {tag.key for tag in records.catalog.record_tags(published, HOLD)}:
+        if hold := _read((published, key)):
+            by_subject.setdefault(hold.subject, []).append(hold)
+    for subject, holds in by_subject.items():  # commit 85512cd wrote one for each row
+        standing = sorted([hold for hold in holds if not hold.released] or holds, key=lambda hold: hold.at)
+        withdrawn = tuple(dict.fromkeys(digest for hold in standing for digest in hold.withdrawn))
+        old, place = (
+            standing[-1].model_copy(update={"withdrawn": withdrawn}),
+            _place_in_home(records, published, subject),
+        )
+        new = _read(place)
+        if new is None or (old.withdrawn and (old.at, old.released) > (new.at, new.released)):
+            _write(place, old)
+
+
+def _place_in_home(records: Records, published: Repository, subject: str) -> Place:
+    """Name the published repository in the tag, because several projects may share a home."""
+    home = records.home_of[published]
+    return (home, subject) if home is published else (home, f"{name_hash(name_in(home, published))}-{subject}")
+
+
+def _places(records: Records, subject: str) -> list[Place]:
+    in_homes = [_place_in_home(records, published, subject) for published in records.published]
+    return list(dict.fromkeys([*in_homes, *((published, subject) for published in records.published)]))
+
+
+def _listed_places(records: Records) -> list[Place]:
+    places = {
+        (source, tag.key)
+        for source in records.sources
+        for tag in records.catalog.record_tags(source, HOLD)
+        if source in records.published or (source, tag.key) in _places(records, tag.subject)
+    }
+    return sorted(places, key=lambda place: (place[0].name, place[1]))
+
+
+def _read(place: Place) -> Hold | None:
+    (repository, key), subject = place, place[1].rpartition("-")[2]
     for document in HOLD.read_files(repository, key)[-1:]:
         try:
-            return Hold.model_validate(document).model_copy(update={"key": key})
+            return Hold.model_validate(document).model_copy(update={"subject": subject})
         except ValidationError:  # it may not have been released
             reason = f"its hold in {repository.name} is damaged"
-            return Hold(row="", recipe=key[-32:], at=datetime.now(timezone.utc), reason=reason, key=key)
+            return Hold(row="", recipe=subject, at=datetime.now(timezone.utc), reason=reason, subject=subject)
     return None
 
 
-def write_hold(repository: Repository, hold: Hold) -> None:
-    HOLD.write_file(repository, hold.key, hold.model_dump_json(indent=1))
+def _write(place: Place, hold: Hold) -> None:
+    HOLD.write_file(*place, hold.model_dump_json(indent=1))
 
 
-def release_hold(records: Records, hold: Hold) -> None:
-    for source in records.sources:
-        if HOLD.exists(source, hold.key):
-            write_hold(source, hold.model_copy(update={"released": True}))
-
-
-def _unreleased(places: Iterable[tuple[Repository, str]]) -> list[Hold]:
-    """Count a hold that any one repository has."""
-    holds = (read_hold(repository, key) for repository, key in places)
-    return [hold for hold in holds if hold and not hold.released]
+def _unreleased(places: Iterable[Place]) -> list[Hold]:
+    """Count a hold that any one repository has, and each copy of it once."""
+    holds = [hold for hold in map(_read, places) if hold and not hold.released]
+    return list({(hold.subject, hold.at): hold for hold in holds}.values())

@@ -76,7 +76,7 @@ SIGNATURE = Kind("signature", "torchkiln-signature-", f"{_SUBJECT}-{_NAME}", "im
 RECEIPT = Kind("receipt", "torchkiln-receipt-", _SUBJECT, "config", "receipt.json", is_rewritten=True)
 HISTORY = Kind("history", "torchkiln-history-", f"(?P<subject>{_NAME})-{_TIME}", "row", "history.json")
 WHEEL = Kind("wheel", "torchkiln-wheel-", _SUBJECT, "wheel", is_rewritten=True)
-# Commit 85512cd put a hash of the row's id before the subject.
+# In a repository for records, the first hash names the published one. From commit 85512cd, it names the row.
 HOLD = Kind("hold", "torchkiln-hold-", f"({_NAME}-)?{_SUBJECT}", "choices", "hold.json", is_rewritten=True)
 MARKER = Kind("marker", "torchkiln-", "(?P<subject>records)", "repository", "records.json")
 

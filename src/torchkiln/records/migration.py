@@ -9,7 +9,7 @@ from torchkiln.oci.one_file import upload_file
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
 from torchkiln.records.catalog import parallel_map
-from torchkiln.records.holds import read_hold, write_hold
+from torchkiln.records.holds import copy_holds
 from torchkiln.records.kinds import HISTORY, HOLD, RECEIPT, REFERRERS, STAGED, parse_tag
 from torchkiln.records.receipts import merge_receipt
 from torchkiln.records.store import Records
@@ -25,38 +25,40 @@ def old_tags(records: Records, published: Repository) -> list[str]:
 
 def copy_old_records(records: Records, progress: Progress) -> None:
     """Copy what each home lacks, so that a retention rule can no longer take it. Until then it is read where it is."""
+    if records.was_copied:
+        return
+    records.was_copied = True
     for published in records.published:
         try:
-            _copy_missing(records, published, progress)
+            if tags := old_tags(records, published):
+                records.check_privacy()
+                copy_holds(records, published)
+                _copy_missing(records, published, tags, progress)
         except RegistryError as error:
             progress.warn(f"The records in {published.name} are not all copied yet. {error.message}")
 
 
-def remove_old_tags(records: Records, published: Repository, tags: Sequence[str]) -> list[str]:
+def remove_old_tags(records: Records, published: Repository, tags: Sequence[str], progress: Progress) -> list[str]:
     """Remove those of these tags that the home has too, and return them. No image and no referrer is deleted."""
     home = records.home_of[published]
+    copy_holds(records, published)
     present = {tag.lower() for tag in home.tags()}
-    copied = {tag: record for tag in tags if tag.lower() in present and (record := parse_tag(tag))}
-    for kind, key in {(record.kind, record.key) for record in copied.values()}:  # either copy may have changed since
-        if kind is RECEIPT:
-            merge_receipt(published, home, key)
-        elif kind is HOLD:
-            _merge_hold(published, home, key)
+    copied = [each for each in filter(None, map(parse_tag, tags)) if each.kind is HOLD or each.tag.lower() in present]
+    for key in {each.key for each in copied if each.kind is RECEIPT}:  # either copy may have changed since
+        merge_receipt(published, home, key)
 
-    names_an_image = [tag for tag, record in copied.items() if record.kind.about in ("recipe", "image")]
-    for tag in copied.keys() - names_an_image:
+    on_images = [each.tag for each in copied if each.kind.about in ("recipe", "image")]
+    files = [each.tag for each in copied if each.kind.about not in ("recipe", "image")]
+    for tag in files:
         if digest := published.digest_of_tag(tag):
             published.delete_with_tags(digest, [tag])
-    if names_an_image:
-        _untag(published, names_an_image)
-    return list(copied)
+    return files + _untag(published, on_images, progress) if on_images else files
 
 
-def _copy_missing(records: Records, published: Repository, progress: Progress) -> None:
-    home, tags = records.home_of[published], old_tags(records, published)
-    present = {tag.lower() for tag in records.catalog.tags(home)} if tags else set()
-    unread = set(records.catalog.unread(published)) if tags else set()
-    missing = [tag for tag in tags if tag.lower() not in present and tag not in unread]
+def _copy_missing(records: Records, published: Repository, tags: Sequence[str], progress: Progress) -> None:
+    home, unread = records.home_of[published], set(records.catalog.unread(published))
+    present = {tag.lower() for tag in records.catalog.tags(home)}
+    missing = [tag for tag in tags if not (tag.lower() in present or tag in unread or tag.startswith(HOLD.prefix))]
     if not missing:
         return
     records.check_push()
@@ -75,19 +77,21 @@ def _copy_missing(records: Records, published: Repository, progress: Progress) -
     progress.note(f"Copied the records of {published.name} to {home.name}. `torchkiln gc --yes` removes the old tags.")
 
 
-def _merge_hold(source: Repository, target: Repository, key: str) -> None:
-    old, new = read_hold(source, key), read_hold(target, key)
-    if old and new and (old.at, old.released) > (new.at, new.released):
-        write_hold(target, old)
-
-
-def _untag(repository: Repository, tags: Sequence[str]) -> None:
+def _untag(repository: Repository, tags: Sequence[str], progress: Progress) -> list[str]:
     """Move the tags to a throwaway manifest and delete that, because deleting a tag by name may take its image."""
     upload = partial(upload_file, repository, "moved.txt", "This record has moved to the repository for records.")
     trial = upload()
     repository.put_manifest(trial.digest, trial)
     repository.delete_manifest(trial.digest)  # so that a registry that deletes nothing says so before a tag moves
     throwaway = upload()  # again, because Gitea deletes the blobs with their manifest
+    moved, refusal = [], ""
     for tag in tags:
-        repository.put_manifest(tag, throwaway)
-    repository.delete_with_tags(throwaway.digest, tags)
+        try:
+            repository.put_manifest(tag, throwaway)
+            moved.append(tag)
+        except Refused as error:  # tags may be immutable
+            refusal = error.message
+    repository.delete_with_tags(throwaway.digest, moved)
+    if refusal:
+        progress.warn(f"Some old tags stay, for you to delete with the registry's own tools. {refusal}")
+    return moved

@@ -18,9 +18,9 @@ def require_no_exposure(home: Repository, published: Sequence[Repository]) -> No
     require_no_public_creation(home)
     if not MARKER.exists(home, KEY):
         MARKER.write_file(home, KEY, json.dumps(ABOUT))
-    if _is_public(home) and all(_is_private(repository, home) for repository in published):
+    if _is_public(home) and all(map(_is_private, published)):
         raise ConfigError(
-            f"Anyone can read {home.name}, but {published[0].name} is private. No image was put there.",
+            f"Anyone can read {home.name}, but not {published[0].name}. No image was put there.",
             f"Make {home.name} private, or name another repository in `records`.",
         )
 
@@ -48,11 +48,10 @@ def _is_public(home: Repository) -> bool:
         return False
 
 
-def _is_private(published: Repository, home: Repository) -> bool:
+def _is_private(published: Repository) -> bool:
+    """Count a repository that is still to be made as private too, if the registry asks for a login to say so."""
     try:
         is_visible = Repository(published.connection.without_login()).exists()
     except Denied:
-        # A registry also denies a repository that is still to be made. Beside the home, it will be made as public.
-        is_beside_home = published.name.rpartition("/")[0] == home.name.rpartition("/")[0]
-        return _exists(published) or not is_beside_home
+        return True
     return not is_visible and _exists(published)

@@ -25,6 +25,7 @@ class Records:
         self.sources = list(dict.fromkeys([*self.homes, *published]))
         self.is_separate = bool(homes)
         self.catalog = catalog
+        self.was_copied = False  # whether this run has looked for records from before `records` was set
         self._is_checked = not self.is_separate
         self._checking = threading.Lock()
 
@@ -40,7 +41,8 @@ class Records:
             if not self._is_checked:
                 for home in self.homes:
                     require_no_exposure(home, self.published_with(home))
-                self._is_checked = True
+                self.was_copied = False  # whether this run has looked for records from before `records` was set
+        self._is_checked = True
 
     def check_push(self) -> None:
         self.check_privacy()  # first, because an upload that only starts can create a repository
@@ -62,7 +64,7 @@ class Records:
         """Return the history of all tags of the published repositories, the oldest first."""
         found = {}
         for source in self.sources:
-            names = {_name_in(source, repository) for repository in self.published}
+            names = {name_in(source, repository) for repository in self.published}
             for entry in self.catalog.entries(source):
                 if source in self.published or not names.isdisjoint(entry.repositories):
                     found[entry.row, entry.at] = entry
@@ -70,11 +72,11 @@ class Records:
 
     def add_entry(self, entry: Entry, homes: Sequence[Repository] = ()) -> None:
         for home in homes or self.homes:
-            names = [_name_in(home, repository) for repository in self.published_with(home) if repository is not home]
+            names = [name_in(home, repository) for repository in self.published_with(home) if repository is not home]
             self.catalog.add_entry(home, entry.model_copy(update={"repositories": tuple(names), "is_recorded": True}))
 
 
-def _name_in(home: Repository, published: Repository) -> str:
+def name_in(home: Repository, published: Repository) -> str:
     """Leave out the host where it is the home's own, so that a registry may be reached under several names."""
     if published.connection.host == home.connection.host:
         return f"/{published.connection.path}"

@@ -17,6 +17,9 @@ class RowTags:
     """Matches a row's tags of any day and any commit.
 
     A tag names the date or the commit if it holds it, however the template came by it.
+
+    An entry that has one of the row's tags is in the row's history. The row `owns` it, and so may withdraw it, unless
+    it `is_of_another` row or branch, which it can only be if it also has a tag that this row lacks.
     """
 
     def __init__(self, row: Row) -> None:
@@ -42,16 +45,15 @@ class RowTags:
     def names_branch(self, tags: Collection[str]) -> bool:
         return any(map(self._of_branch.fullmatch, tags))
 
-    def count_foreign(self, entry: Entry) -> int:
-        """Count the entry's tags that this row does not have."""
-        return sum(not self.matches(tag) for tag in entry.tags)
+    def has_all(self, tags: Collection[str]) -> bool:
+        return all(map(self.matches, tags))
+
+    def is_another_branch(self, tags: Collection[str]) -> bool:
+        return bool(self.row.branch_tags) and not self.has_all(tags) and not self.names_branch(tags)
 
     def is_of_another(self, entry: Entry, other_rows: Collection[str] = ()) -> bool:
         """Return whether another branch, or another row of the file, published the entry."""
-        if not self.count_foreign(entry):
-            return False
-        is_of_another_branch = bool(self.row.branch_tags) and not self.names_branch(entry.tags)
-        return is_of_another_branch or entry.row in other_rows
+        return self.is_another_branch(entry.tags) or (entry.row in other_rows and not self.has_all(entry.tags))
 
     def owns(self, entry: Entry, other_rows: Collection[str] = ()) -> bool:
         """Return whether the entry is this row's, whatever the row was called then."""

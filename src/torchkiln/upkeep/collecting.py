@@ -13,9 +13,12 @@ from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import Manifest, short_digest
 from torchkiln.oci.registry import PAGE, Repository
+from torchkiln.pipeline.recording import keep_images
+from torchkiln.progress import Progress
 from torchkiln.records.catalog import parallel_map
 from torchkiln.records.kinds import STAGED, is_users_tag, parse_tag, short
 from torchkiln.records.migration import remove_old_tags
+from torchkiln.records.store import Records
 from torchkiln.upkeep.garbage import Stored, garbage
 from torchkiln.upkeep.survey import Survey
 
@@ -27,8 +30,9 @@ REQUESTS_PER_IMAGE = 100  # for reading the tags again; with more tags than that
 
 
 class Collector:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, progress: Progress) -> None:
         self.survey = survey
+        self.progress = progress
         self.deleted: dict[Stored, Manifest] = {}
         self.moved: list[str] = []  # each `repository:tag` that is now only in the repository for records
         self._doomed = set(survey.garbage)
@@ -49,10 +53,19 @@ class Collector:
         if self.deleted:
             self._check()
         for records in self.survey.groups:
-            for published in records.published:
-                if tags := self.survey.old_tags.get(published):
-                    with _explaining_refusal():
-                        self.moved += [f"{published.name}:{tag}" for tag in remove_old_tags(records, published, tags)]
+            self._remove_old_tags(records)
+
+    def _remove_old_tags(self, records: Records) -> None:
+        old_tags = {each: tags for each in records.published if (tags := self.survey.old_tags.get(each))}
+        # Only an old working tag may tell of these images, so they get an entry first.
+        for entry in self.survey.retention.unrecorded.get(records, ()) if old_tags else ():
+            if records.find_image(entry.digest):
+                keep_images(records, entry)
+                records.add_entry(entry)
+        for published, tags in old_tags.items():
+            with _explaining_refusal():
+                removed = remove_old_tags(records, published, tags, self.progress)
+            self.moved += [f"{published.name}:{tag}" for tag in removed]
 
     def _delete_all(self) -> None:
         requests = sum(len(tags) / PAGE + sum(map(is_users_tag, tags)) for tags in self._tags.values())

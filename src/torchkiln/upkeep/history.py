@@ -40,19 +40,35 @@ class History:
         """Return the digests that the tags of this name hold. None stands for a repository that lacks the tag."""
         return {self.tagged.get(f"{repository.name}:{name}") for repository in self.records.published}
 
+    def is_under_a_tag(self, entry: Entry, names: Iterable[str]) -> bool:
+        return any(name in entry.tags and entry.tagged_digest in self.held_by(name) for name in names)
+
     @cached_property
     def current(self) -> Entry | None:
-        """Return the row's newest entry that a tag still holds, or its newest of all if no tag can move."""
+        """Return the image that the row's tags give, and prefer one that is not withdrawn, and then the row's own."""
         if not self.row_tags.moving:
+            return self.own_current
+        held = [entry for entry in self.entries if self.is_under_a_tag(entry, self.row_tags.moving)]
+        good = [entry for entry in held if entry.digest not in self.withdrawn]
+        return max(good or held, key=self.closeness, default=None)
+
+    @cached_property
+    def own_current(self) -> Entry | None:
+        """Return the image that a rollback withdraws: the newest of the row's own that one of its tags holds."""
+        names = self.row_tags.moving or self.row.tag_names
+        held = max((entry for entry in self.own if self.is_under_a_tag(entry, names)), key=self.closeness, default=None)
+        if self.row_tags.moving:
+            return held
+        # Every tag names a date or a commit, so no tag shows what a rollback went back to.
+        if held is None:
             return next(reversed(self.own), None)
-        held = {(name, digest) for name in self.row_tags.moving for digest in self.held_by(name)}
-        candidates = [entry for entry in self.own if any((tag, entry.tagged_digest) in held for tag in entry.tags)]
-        return max(candidates, key=self.closeness, default=None)
+        later = [entry for entry in self.own if entry.event == "rollback" and entry.at > held.at]
+        return later[-1] if later and held.digest in self.withdrawn else held
 
     def closeness(self, entry: Entry) -> tuple[object, ...]:
         """Rank entries by how surely they are of this very row and branch, and then by time."""
-        has_only_our_tags = not self.row_tags.count_foreign(entry)
-        return self.row_tags.names_branch(entry.tags), has_only_our_tags, entry.row == self.row.id, entry.at
+        by_tags = self.row_tags.names_branch(entry.tags), self.row_tags.has_all(entry.tags)
+        return entry in self.own, *by_tags, entry.row == self.row.id, entry.at
 
     @cached_property
     def withdrawn(self) -> set[str]:
@@ -205,14 +221,16 @@ def collapsed(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _holds_of(row_tags: RowTags, holds: Sequence[Hold], own: Sequence[Entry], every: Sequence[Entry]) -> list[Hold]:
-    """Return the holds on the row's own images, and those on its tags whose images `gc` has deleted."""
+    """Return the holds that rollbacks of this row have written, on this branch."""
     ours, on_record = {entry.digest for entry in own}, {entry.digest for entry in every}
-    return [
-        hold
-        for hold in holds
-        if not ours.isdisjoint(hold.withdrawn)
-        or (hold.withdrawn and on_record.isdisjoint(hold.withdrawn) and hold.is_about(row_tags))
-    ]
+
+    def is_ours(hold: Hold) -> bool:
+        if hold.tags and (row_tags.is_another_branch(hold.tags) or not row_tags.overlaps(hold.tags)):
+            return False
+        are_deleted = bool(hold.withdrawn) and on_record.isdisjoint(hold.withdrawn)
+        return not ours.isdisjoint(hold.withdrawn) or (are_deleted and hold.is_about(row_tags))
+
+    return list(filter(is_ours, holds))
 
 
 def _under_tags(

@@ -38,10 +38,10 @@ class Scanned:
 
 def difference_in(history: History, old: str, new: str) -> Difference | None:
     """By default `new` is the current image, and `old` the one before `new`. None if there is no such pair."""
-    entries = history.own
-    later = history.find(new) if new else history.current or next(reversed(entries), None)
+    later = history.find(new) if new else history.current or next(reversed(history.own), None)
     if later is None:
         return None
+    entries = history.own if later in history.own else history.entries
     before = [entry for entry in entries if entry.at < later.at and entry.digest != later.digest]
     earlier = history.find(old) if old else next(reversed(before), None)
     return compare(_described(history, earlier), _described(history, later)) if earlier else None

@@ -38,6 +38,7 @@ class Retention:
     kept: set[str] = field(default_factory=set)
     current: set[str] = field(default_factory=set)
     of_others: list[Entry] = field(default_factory=list)  # of another row, branch or project that may still need them
+    unrecorded: dict[Records, list[Entry]] = field(default_factory=dict)  # what only tags and receipts tell of
     former_rows: set[str] = field(default_factory=set)  # the ids in history that no row of the file answers for
 
     def clean(self, entries: Iterable[Entry], row_id: str) -> None:
@@ -47,7 +48,7 @@ class Retention:
 
 
 def retention_for(histories: Histories, policy: Policy, specs: Sequence[BuildSpec]) -> Retention:
-    """`specs` are what this checkout would build."""
+    """Apply the policy to the history of every repository. `specs` are what this checkout would build."""
     result = Retention()
     groups: dict[Records, list[History]] = {}
     for row in histories.rows if policy.former_rows else policy.rows:
@@ -101,7 +102,9 @@ class _Group:
         # These were of a branch that is gone, or had tags that a retention rule has deleted.
         abandoned = [entry for entry in written if entry.row == row.id and not self._has_a_tag(entry)]
         shared = [entry for entry in written if row_tags.overlaps(entry.tags)]
-        result.clean([*shared, *abandoned, *(entry for entry in history.own if not entry.is_recorded)], row.id)
+        unrecorded = [entry for entry in history.own if not entry.is_recorded]
+        result.unrecorded.setdefault(history.records, []).extend(unrecorded)
+        result.clean([*shared, *abandoned, *unrecorded], row.id)
         result.of_others += [entry for entry in shared if self._is_of_another_branch(entry, row_tags)]
 
         result.kept.update(history.tagged.values())  # read by name, while the list may lag

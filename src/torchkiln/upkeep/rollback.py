@@ -14,7 +14,7 @@ from torchkiln.pipeline.recording import keep_images
 from torchkiln.pipeline.tags import Tag, TagMove
 from torchkiln.progress import Progress
 from torchkiln.records.entries import Entry, after
-from torchkiln.records.holds import Hold, write_hold
+from torchkiln.records.holds import Hold, store_hold
 from torchkiln.records.kinds import short
 from torchkiln.records.migration import copy_old_records
 from torchkiln.upkeep.rollback_plan import RollbackPlan, Target
@@ -45,8 +45,7 @@ def roll_back(plan: RollbackPlan, reason: str, moves: Moves, progress: Progress)
             keep_images(records, entry)
             records.add_entry(entry)
         for hold in holds:
-            for home in records.homes:
-                write_hold(home, hold)
+            store_hold(records, hold)
 
     # The rows' own target comes last, so that its entry is the newest.
     others = {each.manifest: each for each in plan.moves.values() if each.manifest != plan.target.manifest}
@@ -88,10 +87,10 @@ def _holds(plan: RollbackPlan, reason: str) -> Iterator[Hold]:
     for row_id, entries in plan.withdrawn.items():
         for key in dict.fromkeys(map(_hold_key, entries)):
             concerned = [entry for entry in entries if _hold_key(entry) == key]
-            earlier = [hold for hold in first.every_hold if hold.key == key]
+            earlier = [hold for hold in first.every_hold if hold.subject == key]
             digests = [*(digest for hold in earlier for digest in hold.withdrawn), *(each.digest for each in concerned)]
             yield Hold(
-                key=key,
+                subject=key,
                 row=row_id,
                 recipe=concerned[-1].recipe,
                 at=at,

@@ -39,7 +39,7 @@ class RollbackPlan:
     family: Sequence[History]  # of the rows that share the tags; those that the user named come first
     target: Target  # what the rows are on afterwards
     moves: Mapping[str, Target]  # by the name of each tag that moves
-    stays: Sequence[str]  # the names of the tags that keep a withdrawn image
+    stays: Sequence[str]  # each `repository:tag` that keeps a withdrawn image
     withdrawn: Mapping[str, Sequence[Entry]]  # by the row's id
     unfinished: Hold | None = None  # of a rollback that this one only completes
 
@@ -97,26 +97,30 @@ class _Planner:
         return self._plan(self._target(self.find(digest)), moves, set(filter(None, replaced)), hold)
 
     def go_to(self, entry: Entry) -> RollbackPlan:
-        target, current = self._target(entry), self.history.current
+        target, current = self._target(entry), self.history.own_current
         if not self.moving:
             return self._plan(target, {}, {current.tagged_digest} if current else set())
-        had = [tag for tag in self.moving if self._has_held(tag, entry.tagged_digest)]
-        if not had:
+        earlier_tags = [tag for tag in self.moving if self._has_held(tag, entry.tagged_digest)]
+        if not earlier_tags:
             name, row = short_digest(target.manifest.digest), self.history.row.id
             raise ConfigError(f"{name} cannot be rolled back to: no tag of {row} has ever held it.", self.listing)
-
-        own = [each for each in self.history.own if any(self._holds(tag, each) for tag in had)]
-        own = [each for each in own if each.tagged_digest != target.manifest.digest]
-        surely_own = [each for each in own if not self.history.row_tags.count_foreign(each)]
-        replaced = {each.tagged_digest for each in surely_own or own}
+        replaced = self._own_images_under(earlier_tags, target)
         tags = [tag for tag in self.moving if self._must_move(tag, replaced)]
-        if not any(tag in tags or target.manifest.digest in self.history.held_by(tag) for tag in had):
-            tags += had  # they hold another row's or branch's image, and the user has asked for this one
-        moves = {tag: target if tag in had else self._previous(tag, replaced) for tag in tags}
+        if not any(tag in tags or target.manifest.digest in self.history.held_by(tag) for tag in earlier_tags):
+            tags += earlier_tags  # they hold another row's or branch's image, and the user has asked for this one
+        moves = {tag: target if tag in earlier_tags else self._previous(tag, replaced) for tag in tags}
         return self._plan(target, {tag: each for tag, each in moves.items() if each}, replaced)
 
+    def _own_images_under(self, tags: Sequence[str], target: Target) -> set[str]:
+        """Return what the target replaces. An image with tags that the row lacks counts only if there is no other."""
+        history = self.history
+        held = [each for each in history.own if history.is_under_a_tag(each, tags)]
+        held = [each for each in held if each.tagged_digest != target.manifest.digest]
+        with_only_our_tags = [each for each in held if history.row_tags.has_all(each.tags)]
+        return {each.tagged_digest for each in with_only_our_tags or held}
+
     def go_back(self) -> RollbackPlan:
-        history, current, hold = self.history, self.history.current, self._last_hold
+        history, current, hold = self.history, self.history.own_current, self._last_hold
         if current and (current.event == "rollback" or (hold and current.tagged_digest == (hold.to_index or hold.to))):
             raise self._done_already(current.tagged_digest)
         replaced = {current.tagged_digest} if current else set()
@@ -126,10 +130,10 @@ class _Planner:
 
         previous = {tag: self._previous(tag, replaced) for tag in self.moving if self._must_move(tag, replaced)}
         moves = {tag: each for tag, each in previous.items() if each}
-        leading = [each for tag, each in moves.items() if not current or self._holds(tag, current)]
+        leading = [each for tag, each in moves.items() if not current or history.is_under_a_tag(current, [tag])]
         if not leading:
             self._no_way_back()
-        target = max(leading, key=lambda each: (each.entry in history.own, history.closeness(each.entry)))
+        target = max(leading, key=lambda each: history.closeness(each.entry))
         for tag, each in moves.items():  # a shared tag follows the row, and not another branch, where it can
             if each.entry not in history.own and self._has_held(tag, target.entry.tagged_digest):
                 moves[tag] = target
@@ -143,8 +147,12 @@ class _Planner:
         for history in self.family:
             entries = {entry.digest: entry for entry in history.entries if entry.tagged_digest in replaced}
             withdrawn[history.row.id] = [entry for digest, entry in entries.items() if digest not in coming_back]
-        bad = (replaced | self._withdrawn) - {target.manifest.digest}
-        stays = [tag for tag in self.moving if tag not in moves and not bad.isdisjoint(self.history.held_by(tag))]
+        stays = []
+        for tag, digest in self.history.tagged.items():
+            name = tag.rpartition(":")[2]
+            is_withdrawn = digest in replaced or (digest in self._withdrawn and name in self.moving)
+            if is_withdrawn and digest != target.manifest.digest and name not in moves:
+                stays.append(tag)
         return RollbackPlan(self.family, target, moves, stays, withdrawn, unfinished)
 
     @cached_property
@@ -159,9 +167,6 @@ class _Planner:
         """Return the images that earlier rollbacks withdrew, as tags hold them: an index stands for its images."""
         entries = (entry for history in self.family for entry in history.entries)
         return {entry.tagged_digest for entry in entries if entry.digest in self.history.withdrawn}
-
-    def _holds(self, tag: str, entry: Entry) -> bool:
-        return tag in entry.tags and entry.tagged_digest in self.history.held_by(tag)
 
     def _has_held(self, tag: str, digest: str) -> bool:
         return any(entry.tagged_digest == digest for entry in self._entries_of(tag))
@@ -243,9 +248,12 @@ class _Planner:
         return Target(entry, found.manifest, images)
 
     def _no_way_back(self) -> NoReturn:
-        current, hold = self.history.current, self._last_hold
+        current, hold = self.history.own_current, self._last_hold
         if current and hold and current.digest in hold.withdrawn:
             raise self._done_already(str(hold.to_index or hold.to))
+        if self.history.current and not current:
+            message = f"The tags of {self.history.row.id} hold no image that this row published on this branch."
+            raise ConfigError(message, f"To move them all the same, name an image with --to. {self.listing}")
         raise ConfigError(f"{self.history.row.id} has no earlier image to go back to.", self.listing)
 
     def _done_already(self, digest: str) -> ConfigError:

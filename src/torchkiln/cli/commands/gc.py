@@ -42,7 +42,7 @@ def collect(
     if survey.garbage and not terminal.json:
         terminal.table(HEADER, [_cells(survey, each) for each in survey.garbage])
 
-    collector = Collector(survey)
+    collector = Collector(survey, progress)
     try:
         if yes:
             collector.collect()
@@ -106,7 +106,8 @@ def _say_what_is_left(terminal: Terminal, collector: Collector, yes: bool, only:
         terminal.say(f"Add --yes to move {count(len(old_tags), 'tag')} of torchkiln's to the repository for records.")
     if not only and (former := sorted(survey.retention.former_rows)):
         terminal.say(
-            f"History also has {listed(former)}, which this file lacks. `gc --only ID --keep 0` frees such a row."
+            f"This file has no row {listed(map(quoted, former), 'or')}, whose images stay. If no other branch or "
+            "project has it either, delete its tags and run `gc --only ID --keep 0 --yes`."
         )
 
 

@@ -11,7 +11,7 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.oci.manifest import short_digest
 from torchkiln.pipeline.results import exit_code
-from torchkiln.records.holds import Hold, release_hold
+from torchkiln.records.holds import Hold, release_holds
 from torchkiln.row import Row
 from torchkiln.upkeep.history import Histories, is_held_by, present_spec
 from torchkiln.upkeep.rollback import Moves, roll_back
@@ -93,10 +93,10 @@ def _roll_back(
     for tag, target in plan.moves.items():
         if target.manifest != plan.target.manifest:
             progress.note(f"The tag {tag} goes to {short_digest(target.manifest.digest)}, its own previous image.")
-    for tag in _staying(plan):
-        progress.warn(f"{tag} stays on the withdrawn image, because it has no earlier one of its own to go back to.")
+    for tag in plan.stays:
+        progress.warn(f"{tag} stays on the withdrawn image: only a tag of the row with an earlier image goes back.")
     if plan.is_done:
-        terminal.say(("✓ ", "green"), f"The row is on {image}, already.", indent=2)
+        terminal.say(("✓ ", "green"), f"The row is already on {image}.", indent=2)
     elif dry_run:
         withdrawn = [short_digest(entry.digest) for entries in plan.withdrawn.values() for entry in entries]
         terminal.say(f"Would go back to {image}, and withdraw {listed(withdrawn or ['nothing'])}.", indent=2)
@@ -107,10 +107,6 @@ def _roll_back(
             terminal.say(f"Held until the row changes, or `torchkiln rollback --only {held.id} --release`.", indent=2)
         else:
             progress.warn("This checkout is not what was withdrawn, so `push-all` here would still publish.")
-
-
-def _staying(plan: RollbackPlan) -> list[str]:
-    return [tag for tag in plan.family[0].tagged if tag.rpartition(":")[2] in plan.stays]
 
 
 def _holds_on_checkout(row: Row, holds: Sequence[Hold]) -> list[Hold]:
@@ -124,12 +120,12 @@ def _holds_on_checkout(row: Row, holds: Sequence[Hold]) -> list[Hold]:
 def _release(terminal: Terminal, histories: Histories, outcome: _Outcome, dry_run: bool) -> None:
     for history in map(histories.of, outcome.rows):
         row = history.row
-        holds = {hold.key: hold for hold in (*history.holds, *_holds_on_checkout(row, history.every_hold))}.values()
+        holds = [*history.holds, *_holds_on_checkout(row, history.every_hold)]
         if not holds:
             continue
         if not dry_run:
-            for hold in holds:
-                release_hold(history.records, hold)
+            for subject in {hold.subject for hold in holds}:
+                release_holds(history.records, subject)
         digests = outcome.released[row.id] = sorted({digest for hold in holds for digest in hold.withdrawn})
         names = ", ".join(map(short_digest, digests)) or row.id
         terminal.say(
@@ -152,6 +148,6 @@ def _document(outcome: _Outcome, row: Row) -> Document:
         "released": outcome.released.get(row.id, []),
         "moved": outcome.moves.moved,
         "maybe_moved": outcome.moves.maybe_moved,
-        "stayed": _staying(plan) if plan else [],
+        "stayed": list(plan.stays) if plan else [],
         "error": error_document(outcome.error),
     }
