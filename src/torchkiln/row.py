@@ -237,7 +237,7 @@ class Row:
     toolkit: str | None = None  # the image that lends them its nvcc, if not the usual one
     records: tuple[str, ...] = ()  # for each of `repositories`, the one for torchkiln's own tags; empty if not set
     branch_tags: tuple[str, ...] = ()  # those of `tag_names` that name the branch
-    as_written: AsWritten = field(default_factory=AsWritten, repr=False)
+    as_written: AsWritten = field(default_factory=AsWritten, compare=False, repr=False)
     # The rows of other platforms that share its tags, through an index. Their own `siblings` are empty.
     siblings: tuple["Row", ...] = field(default=(), compare=False, repr=False)
 
