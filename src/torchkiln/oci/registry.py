@@ -39,6 +39,7 @@ class Repository:
         self._configs: dict[str, dict[str, Any]] = {}
         self._listed: list[str] | None = None
         self._written: set[str] = set()
+        self.pages_in_list = 1  # how many requests the last list of tags took
         self.last_written: str | None = None  # the last tag that this client has put
 
     def tagged(self, tag: str) -> Manifest | None:
@@ -92,6 +93,7 @@ class Repository:
         # A registry need not send `Link`. One that ignores `last` gives the same page again.
         while pages and len(pages[-1]) == PAGE and pages[-1] not in pages[:-1]:
             pages += self._pages_of_tags(f"tags/list?n={PAGE}&last={pages[-1][-1]}", absent=())
+        self.pages_in_list = max(len(pages), 1)
         self._listed = list(dict.fromkeys(tag for page in pages for tag in page))
         return self._listed
 

@@ -4,15 +4,14 @@ A registry deletes a manifest with all its tags, and cannot do so on a condition
 after an image is deleted. An image that a run has claimed meanwhile is spared, or is put back with that run's tags.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from math import ceil
 
 from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import Manifest, short_digest
-from torchkiln.oci.registry import PAGE, Repository
+from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.recording import keep_images
 from torchkiln.progress import Progress
 from torchkiln.records.catalog import parallel_map
@@ -26,7 +25,7 @@ CANNOT_DELETE = (
     "Let this login delete, or give registry:2 REGISTRY_STORAGE_DELETE_ENABLED=true.\n"
     "GHCR and Docker Hub delete only through their own APIs: `torchkiln gc --json` lists the digests."
 )
-REQUESTS_PER_IMAGE = 100  # for reading the tags again; with more tags than that, several images go between two reads
+FEW_TAGS = 2  # so many of the user's are all read before each image; with more, about one is for each
 
 
 class Collector:
@@ -68,53 +67,60 @@ class Collector:
             self.moved += [f"{published.name}:{tag}" for tag in removed]
 
     def _delete_all(self) -> None:
-        requests = sum(len(tags) / PAGE + sum(map(is_users_tag, tags)) for tags in self._tags.values())
-        between_checks = max(1, ceil(requests / REQUESTS_PER_IMAGE))
+        """Delete in order. The more tags there are, the more images go between two reads, so the cost stays linear."""
+        users_tags = sum(is_users_tag(tag) for tags in self._tags.values() for tag in tags)
+        per_read = 1 if users_tags <= FEW_TAGS else users_tags
+        per_list = max((repository.pages_in_list for repository in self._tags), default=1)
         for position, each in enumerate(self.survey.garbage):
             is_image = each.kind in ("index", "image")
-            if position == 0 or len(self._unchecked) >= (between_checks if is_image else 1):
+            if position == 0 or (self._unchecked and not is_image):
                 self._check()
+            elif is_image:
+                of_row = self.survey.tags_of_rows.get(self.survey.retention.owners.get(each.digest, ""), ())
+                self._check(of_row if position % per_read else None, with_lists=position % per_list == 0)
             repository = self.survey.repositories[each.repository]
             if each in self._doomed and (manifest := repository.find_manifest(each.digest)):
-                self._unchecked += [each] * is_image
-                self._delete(repository, each, manifest)
+                if is_image:
+                    self._unchecked.append(each)
+                with _explaining_refusal():
+                    repository.delete_with_tags(each.digest, each.tags)
+                self.deleted[each] = manifest
 
-    def _delete(self, repository: Repository, stored: Stored, manifest: Manifest) -> None:
-        with _explaining_refusal():
-            repository.delete_with_tags(stored.digest, stored.tags)
-        self.deleted[stored] = manifest
+    def _check(self, only: Collection[str] | None = None, *, with_lists: bool = True) -> None:
+        """Read the user's tags again, or `only` some. Spare what has been claimed, and restore it if it is deleted."""
+        claims, missing = len(self._claimed), []
+        for repository, known in self._tags.items():
+            names = [tag for tag in known if is_users_tag(tag) and (only is None or tag in only)]
+            missing += [(repository, tag) for tag in self._read_tags(repository, names)]
+        for repository, known in self._tags.items() if with_lists or missing else ():
+            self._read_tags(repository, [tag for tag in repository.tags() if tag not in known])
+        wanted = self._tags_of_new_entries() if with_lists or missing else {}
 
-    def _check(self) -> None:
-        """Read the tags again. Spare what has been claimed, and restore it if it is deleted already."""
-        just_deleted, self._unchecked = self._unchecked, []
-        before = len(self._claimed)
-        missing = [(repository, tag) for repository in self._tags for tag in self._read_tags(repository)]
-        wanted = self._tags_of_new_entries()
-        # A user's tag that no entry accounts for was moved by hand, and went with an image that was just deleted.
-        affected = {each.repository for each in just_deleted}
-        lost = [
-            f"{where.name}:{tag}" for where, tag in missing if where.name in affected and (where, tag) not in wanted
-        ]
+        # A missing tag that no entry accounts for was moved by hand, and went with an image that was just deleted.
+        suspects = self._unchecked
+        if only is None:
+            self._unchecked = []
+        affected = {each.repository for each in suspects}
+        lost = [(where, tag) for where, tag in missing if where.name in affected and (where, tag) not in wanted]
         if lost:
-            self._claimed.update(each.digest for each in just_deleted)
-        if len(self._claimed) > before:
+            self._claimed.update(each.digest for each in suspects)
+        if len(self._claimed) > claims:
             self._spare_claimed(wanted)
         if lost:
-            images = ", ".join(short_digest(each.digest) for each in just_deleted)
+            (where, tag), images = lost[0], ", ".join(short_digest(each.digest) for each in suspects)
             raise RegistryError(
-                f"{lost[0]} disappeared while gc deleted {images}, so gc put that back and stopped.",
+                f"{where.name}:{tag} disappeared while gc deleted {images}, so gc put that back and stopped.",
                 "If the tag had just been moved to such an image, push the tag again.",
             )
 
-    def _read_tags(self, repository: Repository) -> list[str]:
-        """Claim what a new tag or a user's moved tag holds. Return the user's tags that are gone."""
-        known = self._tags[repository]
-        names = [*filter(is_users_tag, known), *(tag for tag in repository.tags() if tag not in known)]
-        missing = []
+    def _read_tags(self, repository: Repository, names: Sequence[str]) -> list[str]:
+        """Claim what a new or a moved tag holds. Return the tags that are gone."""
+        known, missing = self._tags[repository], []
         for tag, digest in zip(names, parallel_map(repository.digest_of_tag, names), strict=True):
-            if digest is None:
-                missing += [tag] if known.pop(tag, None) else []
-            elif digest != known.get(tag):
+            if digest is None and tag in known:
+                del known[tag]
+                missing.append(tag)
+            elif digest and digest != known.get(tag):
                 known[tag] = digest
                 self._claim(repository, tag, digest)
         return missing

@@ -29,6 +29,7 @@ class Survey:
     needs: Needs
     garbage: Sequence[Stored]  # in the order of deletion
     retention: Retention
+    tags_of_rows: Mapping[str, Sequence[str]]  # by id, the names of each cleaned row's tags
     unread: Sequence[str]  # each `repository:tag` of history that gave no entry
     old_tags: Mapping[Repository, Sequence[str]]  # in each published repository, those that now belong in `records`
 
@@ -71,7 +72,8 @@ def take_survey(histories: Histories, policy: Policy) -> Survey:
         for published in records.published
         if published.name not in without_records
     }
-    return Survey(groups, repositories, stored, needs, doomed, retention, unread, movable)
+    tags_of_rows = {row.id: row.tag_names for row in policy.rows}
+    return Survey(groups, repositories, stored, needs, doomed, retention, tags_of_rows, unread, movable)
 
 
 def _pins(rows: Sequence[Row]) -> set[str]:
