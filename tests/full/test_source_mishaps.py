@@ -10,6 +10,7 @@ from support.sources import (
     source,
     write_source,
 )
+from torchkiln.pipeline import execute, source_wheels
 
 __all__ = ["images", "index", "project"]  # fixtures
 
@@ -76,3 +77,15 @@ def test_a_cached_wheel_that_has_lost_its_layer_is_compiled_again(project, repos
     ran = run(other := project.clone(tmp_path / "other", {}), "push-all", "--force")
     assert "is damaged" in ran.err and compiled(ran) == ["kernels"]
     run(other, "clean")
+
+
+def test_a_wheel_from_a_stand_in_base_stays_away_from_real_registries_and_engines(project, repository, monkeypatch):
+    with monkeypatch.context() as patch:
+        for module in (source_wheels, execute):
+            patch.setattr(module, "is_loopback", lambda host: False)
+        assert "stand-in base may not go" in run(project, "push-all", code=3).err and not wheels_in(repository)
+    assert compiled(run(project, "push-all")) == [] and wheels_in(repository)
+
+    monkeypatch.setattr(source_wheels, "compiles_on_stand_in", lambda *_: False)  # as on an engine with the real base
+    ran = run(project, "build", "--force")
+    assert compiled(ran) == ["kernels"] and ran.err.count("compiled on the sandbox's stand-in base") == 2

@@ -10,7 +10,6 @@ from support.sources import (
     git_server,
     source,
 )
-from torchkiln.pipeline import execute, source_wheels
 from torchkiln.pipeline.decide import STALE_LOCK
 
 __all__ = ["images", "index", "project"]  # fixtures
@@ -74,15 +73,3 @@ def test_no_other_run_takes_what_a_pull_request_or_staging_holds(project, reposi
     project.edit("versions.toml", '"./kernels"', '"./kernels", "not-locked-yet"')
     status = project.run("status", "--json").expect(0).row
     assert (status["state"], status["reason"]) == ("stale", STALE_LOCK)
-
-
-def test_a_wheel_from_a_stand_in_base_stays_away_from_real_registries_and_engines(project, repository, monkeypatch):
-    with monkeypatch.context() as patch:
-        for module in (source_wheels, execute):
-            patch.setattr(module, "is_loopback", lambda host: False)
-        assert "stand-in base may not go" in run(project, "push-all", code=3).err and not wheels_in(repository)
-    assert compiled(run(project, "push-all")) == [] and wheels_in(repository)
-
-    monkeypatch.setattr(source_wheels, "compiles_on_stand_in", lambda *_: False)  # as on an engine with the real base
-    ran = run(project, "build", "--force")
-    assert compiled(ran) == ["kernels"] and ran.err.count("compiled on the sandbox's stand-in base") == 2
