@@ -12,6 +12,7 @@ from torchkiln.build.store import Store
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock
 from torchkiln.matrix.suite import with_test_pins
+from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.decide import Held, Observation
 from torchkiln.pipeline.inventory import Image, Inventory, image_in_registry, take_inventory
@@ -106,9 +107,9 @@ def _is_held_by(hold: Hold, image: Image) -> bool:
 
 def _held(hold: Hold, row: Row, inventory: Inventory, records: Records) -> Held:
     moving = RowTags(row).moving
-    images = {tag: image for tag, image in inventory.tags.items() if image and _name_of(tag) in moving}
+    images = {tag: image for tag, image in inventory.tags.items() if image and split_image(tag)[1] in moving}
     withdrawn = [tag for tag, image in images.items() if image.digest in hold.withdrawn]
-    unmoved = [tag for tag in withdrawn if hold.moves_tag(_name_of(tag))]
+    unmoved = [tag for tag in withdrawn if hold.moves_tag(split_image(tag)[1])]
     image = min(images.values(), key=lambda each: each.digest in hold.withdrawn, default=None)
     if image is None and hold.to and (remote := records.find_image(hold.to)):
         image = image_in_registry(remote, records, None, Progress())
@@ -134,7 +135,3 @@ def _placed(spec: BuildSpec, records: Records) -> set[str]:
 
 def _digests(images: Iterable[Image | None]) -> set[str]:
     return {image.digest for image in images if image and image.digest}
-
-
-def _name_of(tag: str) -> str:
-    return tag.rpartition(":")[2]

@@ -93,10 +93,8 @@ def copy_holds(records: Records, published: Repository) -> None:
     for subject, holds in by_subject.items():  # commit 85512cd wrote one for each row
         standing = sorted([hold for hold in holds if not hold.released] or holds, key=lambda hold: hold.at)
         withdrawn = tuple(dict.fromkeys(digest for hold in standing for digest in hold.withdrawn))
-        old, place = (
-            standing[-1].model_copy(update={"withdrawn": withdrawn}),
-            _place_in_home(records, published, subject),
-        )
+        old = standing[-1].model_copy(update={"withdrawn": withdrawn})
+        place = _place_in_home(records, published, subject)
         new = _read(place)
         if new is None or (old.withdrawn and (old.at, old.released) > (new.at, new.released)):
             _write(place, old)

@@ -52,7 +52,8 @@ def remove_old_tags(records: Records, published: Repository, tags: Sequence[str]
     for tag in files:
         if digest := published.digest_of_tag(tag):
             published.delete_with_tags(digest, [tag])
-    return files + _untag(published, on_images, progress) if on_images else files
+    untagged = _untag(published, on_images, progress) if on_images else []
+    return files + untagged
 
 
 def _copy_missing(records: Records, published: Repository, tags: Sequence[str], progress: Progress) -> None:

@@ -41,8 +41,7 @@ class Records:
             if not self._is_checked:
                 for home in self.homes:
                     require_no_exposure(home, self.published_with(home))
-                self.was_copied = False  # whether this run has looked for records from before `records` was set
-        self._is_checked = True
+                self._is_checked = True
 
     def check_push(self) -> None:
         self.check_privacy()  # first, because an upload that only starts can create a repository

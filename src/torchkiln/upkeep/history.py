@@ -12,6 +12,7 @@ from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import current_lock
 from torchkiln.oci.pulling import Remote, platform_image, remote_of
+from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.services import Services
 from torchkiln.records.catalog import parallel_map
@@ -98,7 +99,7 @@ class History:
         """Return what a tag holds if that is in this history, and else the last image here that had the tag."""
         known = {entry.tagged_digest for entry in self.entries}
         for tag, digest in self.tagged.items():
-            if text in (tag, tag.rpartition(":")[2]) and digest in known:
+            if text in (tag, split_image(tag)[1]) and digest in known:
                 return digest
         for repository in self.records.published:
             text = text.removeprefix(f"{repository.name}:")

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from torchkiln.errors import ConfigError, KilnError, RegistryError
 from torchkiln.oci.manifest import Manifest, short_digest
+from torchkiln.oci.references import split_image
 from torchkiln.pipeline.recording import RowImage
 from torchkiln.progress import Progress
 from torchkiln.records.entries import Entry
@@ -149,7 +150,7 @@ class _Planner:
             withdrawn[history.row.id] = [entry for digest, entry in entries.items() if digest not in coming_back]
         stays = []
         for tag, digest in self.history.tagged.items():
-            name = tag.rpartition(":")[2]
+            name = split_image(tag)[1]
             is_withdrawn = digest in replaced or (digest in self._withdrawn and name in self.moving)
             if is_withdrawn and digest != target.manifest.digest and name not in moves:
                 stays.append(tag)
