@@ -1,6 +1,7 @@
 """What programs may rely on. Add to these lists; never take from them."""
 
 import json
+import re
 
 import pytest
 
@@ -54,6 +55,11 @@ def names(text):
     return set(text.split())
 
 
+def first_words_of_code(markdown):
+    """Return the whole word that starts each code span, so that `--torch` does not count as `--to`."""
+    return set(re.findall(r"`([\w-]+)[^`\n]*`", markdown))
+
+
 def fixture_receipt():
     document = json.loads((FIXTURES / "receipt-format-1.json").read_text())
     return document, parse_receipt(document, document["image"])
@@ -67,8 +73,8 @@ def test_tasks_and_flags():
 
 def test_every_task_and_flag_is_in_the_reference():
     page = (ROOT / "docs" / "commands.md").read_text()
-    wanted = {f"`{task}" for task in TASKS} | {f"`--{flag}" for flags in TASKS.values() for flag in flags.split()}
-    assert {name for name in wanted if name not in page} == set()
+    wanted = {*TASKS, *(f"--{flag}" for flags in TASKS.values() for flag in flags.split())}
+    assert wanted - first_words_of_code(page) == set()
 
 
 def test_nox_sessions_and_flags():
