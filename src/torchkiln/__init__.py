@@ -1,4 +1,4 @@
-"""Build a PyTorch image for each CUDA and torch pair, train in it on the GPU, and publish it only if that passed."""
+"""Builds a PyTorch image for each CUDA and torch pair, trains in it on the GPU, and publishes it if that passed."""
 
 import os
 from pathlib import Path
@@ -25,16 +25,16 @@ __all__ = [
 ]
 
 
-# Each door imports its own tool only when it is used.
+# nox and invoke are slow to import, so each function imports its tool only when it is called.
 def add_sessions(file: str | os.PathLike[str] = "versions.toml") -> None:
-    """For a noxfile: registers `build-cudaX.Y` for each CUDA version in the file, parametrized by row."""
+    """Register a `build-cudaX.Y` nox session for each CUDA version in the file. Call this in a noxfile."""
     from torchkiln.cli.sessions import register
 
     register(Path(file))
 
 
 def task_collection() -> "Collection":
-    """For a tasks.py: `ns = torchkiln.task_collection()`."""
+    """Return torchkiln's invoke tasks. In a tasks.py, write `ns = torchkiln.task_collection()`."""
     from torchkiln.cli.tasks import collection
 
     return collection()

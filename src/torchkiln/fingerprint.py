@@ -1,4 +1,4 @@
-"""Hashes what a source file does, so that rewording a comment rebuilds and retests nothing."""
+"""Hashes source files without their comments, so that rewording a comment rebuilds and retests nothing."""
 
 import ast
 import hashlib
@@ -10,10 +10,12 @@ HEREDOC = re.compile(r"<<-?\s*['\"]?(\w+)")
 
 
 def digest(value: object) -> str:
+    """Return the SHA-256 of a value's JSON form."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def fingerprint(name: str, content: bytes) -> str:
+    """Return a hash of a file. For Python, shell and C++, comments and layout do not affect it."""
     suffix = PurePath(name).suffix
     if suffix == ".py":
         return digest(_syntax(ast.parse(content)))
@@ -26,7 +28,11 @@ def fingerprint(name: str, content: bytes) -> str:
 
 
 def _syntax(node: object) -> object:
-    """The same on every Python, as `ast.dump` is not: releases add fields, which stay empty in older code."""
+    """Convert a syntax tree to JSON data without docstrings.
+
+    Unlike `ast.dump`, the result is the same on every Python, because it omits the empty fields that newer releases
+    add.
+    """
     if isinstance(node, list):
         return [_syntax(each) for each in node if not _is_docstring(each)]
     if isinstance(node, ast.JoinedStr):  # Python 3.12 pads some f-strings with an empty piece

@@ -1,16 +1,16 @@
-"""What git says about a folder."""
+"""Asks git about the checkout that contains a folder."""
 
 import os
 import re
 import subprocess
 from pathlib import Path
 
-# Running nox or invoke makes these.
+# Running nox or invoke creates these, so they do not count as uncommitted changes.
 CACHES = (":(top,exclude,glob)**/__pycache__/**", ":(top,exclude,glob)**/.nox/**")
 
 
 def git(folder: Path, *arguments: str) -> str:
-    """Empty where there is no git, no repository or no answer."""
+    """Run git and return its output. Return an empty string if git is missing or fails."""
     try:
         done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
     except OSError:
@@ -23,13 +23,13 @@ def head(folder: Path) -> str:
 
 
 def revision(folder: Path) -> str:
-    """The commit, marked as `git describe` marks it if the checkout is not that commit."""
+    """Return the current commit, followed by "-dirty" if there are uncommitted changes."""
     commit = head(folder)
     return f"{commit}-dirty" if commit and uncommitted(folder) else commit
 
 
 def uncommitted(folder: Path) -> list[str]:
-    """The changed and the new files of the whole repository. A lock in `folder` counts even if git ignores it."""
+    """Return the changed and new files of the whole repository. A lock in `folder` counts even if git ignores it."""
     # The options override any setting of the user's that hides a change.
     options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"]
     status = git(folder, "--no-optional-locks", "status", *options, "--", ":/", *CACHES)
@@ -39,7 +39,7 @@ def uncommitted(folder: Path) -> list[str]:
 
 
 def source_url(folder: Path) -> str:
-    """The web address of the remote `origin`, without any login."""
+    """Return the https address of the remote `origin`, without any login, or an empty string."""
     remote = git(folder, "remote", "get-url", "origin")
     match = re.fullmatch(
         r"(?:https?://(?:[^/]*@)?|(?:ssh://)?git@)([\w.-]+)(?::\d+)?[:/]([\w./~-]+?)(?:\.git)?/?", remote

@@ -1,6 +1,6 @@
-"""The secrets that this process knows, and text without them.
+"""Remembers the secrets that this process has read, and masks them in text.
 
-Code that reads a secret calls `add_secrets`. `cli` passes all that it prints through `mask`.
+Code that reads a secret calls `add_secrets`. `cli` passes everything that it prints through `mask`.
 """
 
 import base64
@@ -13,15 +13,15 @@ from functools import cache
 from urllib.parse import unquote, unquote_plus
 
 MASK = "***"
-SHORTEST = 4  # a shorter value would blot out ordinary text
+SHORTEST = 4  # masking a shorter value would hide ordinary text
 SHORTEST_TOKEN = 8
 SHORTEST_TOKEN_AS_USER = 20
 HOST = re.compile(r"(localhost|\[[0-9a-fA-F:.]+\]|[\w-]+(\.[\w-]+)+)(:\d+)?")
 SECRET_PARAMETER = re.compile(r"auth|key|pass|secret|sig|token", re.IGNORECASE)
-# For a login that no setting holds, such as one that a build's own step prints. `$NAME` is not yet a password.
+# These find logins that are in no setting, such as one that a build step prints. `$NAME` is a variable, not a password.
 PASSWORD_IN_URL = re.compile(r"""://[^\s/:@"]*:(?!\$)([^\s/"]+)@(?!sha256:)""")
 TOKEN_IN_URL = re.compile(rf"""://([^\s/:@"$]{{{SHORTEST_TOKEN_AS_USER},}})@(?!sha256:)""")
-# A query may be a signature under any name, so none is shown. Punctuation at its end belongs to the sentence.
+# Any query parameter may be a signature, so the whole query is masked. Trailing punctuation is not part of it.
 QUERY_IN_URL = re.compile(r"""\bhttps?://[^\s?#"<>]{1,4000}\?([^\s#"<>`\\]*[^\s#"<>`\\'.,:;)])""", re.IGNORECASE)
 HOST_AND_PATH = re.compile(r"""\bhttps?://(?:[^\s/@"]*@)?([^\s/:@"]+)(?::\d+)?(/[^\s?#"'<>`)]*)""", re.IGNORECASE)
 # The words that index servers put in their paths. Any other long part of such a path may be a token.
@@ -48,7 +48,7 @@ def add_secrets(values: Iterable[str]) -> None:
 
 
 def add_index_secrets(url: str) -> None:
-    """Add the login and the query of a configured index, and each part of its path that is not plainly a name."""
+    """Register the secrets in an index's URL: its login, its query, and any part of its path that may be a token."""
     add_secrets(url_secrets(url))
     found = HOST_AND_PATH.search(url)
     if not found:
@@ -60,11 +60,12 @@ def add_index_secrets(url: str) -> None:
 
 
 def add_public_names(names: Iterable[str]) -> None:
-    """Programs read these, and registries show them. A password that is part of one is masked only elsewhere."""
+    """Register names that are never masked, such as tags and row ids, even if a password is a substring of one."""
     _names.update(names)
 
 
 def mask(text: str) -> str:
+    """Return the text with every known secret, and every login or query in a URL, replaced by `***`."""
     patterns = (PASSWORD_IN_URL, TOKEN_IN_URL, QUERY_IN_URL)
     spans = [match.span(1) for pattern in patterns for match in pattern.finditer(text)]
     spans += _secrets_in_paths(text)
@@ -82,7 +83,11 @@ def mask(text: str) -> str:
 
 
 def login_secrets(user: str, password: str) -> list[str]:
-    """The pair counts too: it is what basic authentication encodes, and it covers a password too short to mask."""
+    """Return the strings to mask for a login.
+
+    They include `user:password`, which basic authentication encodes and which covers a password too short to mask
+    alone.
+    """
     secrets = [password, f"{user}:{password}"] if password else []
     if len(user) >= (SHORTEST_TOKEN_AS_USER if password else SHORTEST):  # a token in place of a name
         secrets += [user, f"{user}:"]
@@ -90,7 +95,10 @@ def login_secrets(user: str, password: str) -> list[str]:
 
 
 def url_secrets(url: str) -> list[str]:
-    """Its login and its query. Takes any text: a URL that is not valid is the likeliest to be quoted."""
+    """Return the strings to mask for a URL's login and query.
+
+    The URL need not be valid, because invalid URLs are the ones that error messages most often quote.
+    """
     rest = url.strip().split("://", 1)[-1]
     authority = re.split("[/?#]", rest)[0]
     login, _, host = authority.rpartition("@")
@@ -101,7 +109,7 @@ def url_secrets(url: str) -> list[str]:
         user, _, password = each.partition(":")
         secrets += login_secrets(user, password) + login_secrets(unquote(user), unquote(password))
     if "[" in login or (longest_login != login and not has_host):
-        # A parser takes such a password apart, and may quote one part.
+        # A URL parser splits such a password, and its error may quote one part.
         secrets += re.split(r"[/?#@:\[\]]", longest_login.partition(":")[2])
     return secrets + _query_secrets(rest.partition("?")[2])
 
@@ -128,6 +136,7 @@ def _secrets_in_paths(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_in_a_name(match: re.Match[str]) -> bool:
+    """Return whether a matched secret is only a part of a registered public name."""
     text, start, end = match.string, match.start(), match.end()
     before = NAME.findall(text[max(start - LONGEST_NAME, 0) : start][::-1])[0][::-1]
     after = NAME.findall(text[end : end + LONGEST_NAME])[0]
@@ -138,14 +147,17 @@ def _query_secrets(query: str) -> list[str]:
     secrets = [query]
     for parameter in query.partition("#")[0].split("&"):
         name, _, value = parameter.partition("=")
-        # The `json` of `format=json` is masked only there.
+        # A short value, such as the `json` of `format=json`, is masked only together with its name.
         is_token = len(value) >= SHORTEST_TOKEN or (len(value) >= SHORTEST and SECRET_PARAMETER.search(name))
         secrets.append(value if is_token else parameter)
     return [form for secret in secrets for form in (secret, unquote(secret), unquote_plus(secret))]
 
 
 def _encodings(secret: str) -> set[str]:
-    """As programs quote it. Percent-encoding, in which each picks its own characters, is left to `_pattern`."""
+    """Return the forms in which programs may print a secret, such as JSON, base64 or shell quoting.
+
+    Percent-encoding is handled by `_pattern`, because programs differ in which characters they encode.
+    """
     data = secret.encode("utf-8", "replace")
     forms = {
         secret,
@@ -165,7 +177,7 @@ def _encodings(secret: str) -> set[str]:
 
 
 def _base64_pieces(data: bytes) -> Iterator[str]:
-    """Inside longer data it starts at one of three offsets, and the `base64` command breaks lines."""
+    """Yield the pieces of base64 that reveal a secret inside longer data, at any alignment or split into lines."""
     for offset in range(3):
         groups = data[offset : len(data) - (len(data) - offset) % 3]
         yield base64.b64encode(groups).decode()
@@ -174,7 +186,7 @@ def _base64_pieces(data: bytes) -> Iterator[str]:
 
 
 def _anchor(form: str) -> str:
-    """What any match must contain. It spares a large secret file a pattern for each of its lines."""
+    """Return a substring that every match must contain. Testing it first avoids compiling most of the patterns."""
     return max(re.split("[^A-Za-z0-9]", form), key=len)
 
 
@@ -187,6 +199,7 @@ def _pattern(form: str) -> re.Pattern[str]:
 
 
 def _spellings(character: str) -> str:
+    """Return a pattern that matches a character as it is, percent-encoded or as a JSON escape."""
     if character.isascii() and character.isalnum():
         return character
     percent = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode("utf-8", "replace"))

@@ -1,32 +1,32 @@
-"""How the stages tell of their work. These classes stay silent; `cli` subclasses them to print."""
+"""Defines how the pipeline reports progress. These classes print nothing; `cli` has subclasses that do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class Step:
-    """One line of a run, such as `build`. Set `summary` before the step ends."""
+    """Receives the progress of one step of a run, such as `build`. Set `summary` before the step ends."""
 
     summary = ""
 
     def advance(self, done: int, total: int) -> None:
-        """Bytes moved so far."""
+        """Report how many bytes have been transferred so far."""
 
     def report(self, text: str, fraction: float = 0) -> None:
-        """How far work that is not counted in bytes has come."""
+        """Report the progress of work that is not measured in bytes."""
 
     def log(self, line: str) -> None:
-        """A line of a program's output, shown with `--verbose`."""
+        """Report a line of a program's output, which is shown with `--verbose`."""
 
 
 class Progress:
     @contextmanager
     def step(self, name: str) -> Iterator[Step]:
-        """A step that failed if it ends with an exception."""
+        """Start a step. It counts as failed if the block raises an exception."""
         yield Step()
 
     def note(self, text: str) -> None:
-        """Something that the user should know."""
+        """Show the user a piece of information."""
 
     def warn(self, text: str) -> None:
-        """Something that the user must not miss."""
+        """Show the user a warning."""

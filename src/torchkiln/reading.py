@@ -12,13 +12,16 @@ MAX_BYTES = 1_000_000
 
 
 def find(root: Path, name: str, *, folder: bool = False) -> Path:
-    """The file or folder that the user named, which must exist. Windows and macOS spell paths their own way."""
+    """Return the path of a file or folder that the user named, or raise ConfigError if there is none.
+
+    Backslashes and both Unicode normal forms are accepted, as Windows and macOS produce them.
+    """
     slashed = name.replace("\\", "/")
     try:
         for spelling in (name, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)):
             path = root / spelling
             if path.is_dir() if folder else path.is_file():
-                # A linked file keeps its own folder, which is a Dockerfile's default context.
+                # A symlinked file is not resolved, because its folder is a Dockerfile's default context.
                 return path.resolve() if folder else path.parent.resolve() / path.name
         parent = (root / slashed).parent
         siblings = [each.name for each in parent.iterdir() if each.is_dir() == folder] if parent.is_dir() else []
@@ -31,6 +34,7 @@ def find(root: Path, name: str, *, folder: bool = False) -> Path:
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return the content of a user's file. Raise ConfigError if it is unreadable or larger than 1 MB."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -42,7 +46,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes, with any line endings."""
+    """Return the text of a user's file with newlines normalised. It may be UTF-8, or UTF-16 as PowerShell writes."""
     data = read_bytes(path)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:

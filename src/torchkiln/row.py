@@ -1,4 +1,4 @@
-"""A row: one image, with every default and template filled in."""
+"""Defines `Row`, the description of one image with every default and template filled in, and its parts."""
 
 import hashlib
 import os
@@ -22,21 +22,21 @@ class SuiteFile:
 
 @dataclass(frozen=True)
 class Suite:
-    """What the gate brings along for a row's tests. None of it is in the image."""
+    """Contains the files and packages that the gate supplies to a row's tests. None of them is in the image."""
 
     files: tuple[SuiteFile, ...] = ()
-    pins: str = ""  # of the packages, as the row's lock has them
+    pins: str = ""  # the pins of the test packages, copied from the row's lock
     fetch_packages: Callable[[], Sequence[SuiteFile]] = field(default=tuple, compare=False, repr=False)
 
     def __str__(self) -> str:
-        """Tells it from any other."""
+        """Return a text that identifies the suite's content. It is hashed into the gate id."""
         files = [(file.name, hashlib.sha256(file.content).hexdigest(), file.is_executable) for file in self.files]
         return ascii([files, self.pins])
 
 
 @dataclass(frozen=True)
 class Claims:
-    """What the gate holds an image to. `None` claims nothing."""
+    """Lists what a row promises about its image, which the gate verifies. A field that is None is not checked."""
 
     cuda: str | None = None  # "11.7", or "cpu"
     torch: str | None = None  # "2.0.0"
@@ -48,11 +48,11 @@ class Claims:
     tests: tuple[str, ...] = ()
     gpu_tests: tuple[str, ...] = ()
     waive: tuple[str, ...] = ()
-    packages: tuple[str, ...] = ()  # the names of those that the row asks for, which must import
+    packages: tuple[str, ...] = ()  # the names of the packages that the row asks for, which must be importable
     suite: Suite | None = None
     platform: str = AMD64.platform
-    kernels: tuple[tuple[str, bool], ...] = ()  # whether a source package must have some, where its entry says
-    locked: tuple[str, ...] = ()  # what the lock was made for, as name[extras]; all that these need must be there
+    kernels: tuple[tuple[str, bool], ...] = ()  # by source package, the `kernels` setting of its entry
+    locked: tuple[str, ...] = ()  # what the lock was made for, as name[extras]; their dependencies must be installed
     overrides: tuple[str, ...] = ()  # the requirements that replaced any others of the same name in that lock
 
     @property
@@ -65,7 +65,7 @@ class Claims:
 
     @property
     def allows_cuda(self) -> bool:
-        """False only where a CPU build is claimed."""
+        """Return whether the image may use CUDA, which is true unless a CPU build is claimed."""
         return self.target is None or self.target.has_cuda
 
     @property
@@ -88,7 +88,7 @@ class Slurm:
     gpus: int = 1
     time: str | None = None  # in sbatch's form
     wait: int = 6 * 3600  # seconds in the queue, for each job
-    shared_folder: str | None = None  # its variables are filled in on the cluster
+    shared_folder: str | None = None  # variables in it are expanded on the cluster
     args: tuple[str, ...] = ()
 
 
@@ -100,33 +100,33 @@ class OwnDockerfile:
     images: tuple[str, ...]  # the other images that it uses, with build arguments filled in
     build_args: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()  # in buildx's form; a relative `src` is relative to the row's `root`
-    # Those of every row in the file: one row's secret must not reach another's layers.
+    # The secrets of every row in the file, so that one row's secret is never copied into another row's image.
     all_secrets: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class ProjectIndex:
-    """An index that a project's own files declare."""
+    """Describes a package index that a project's own files declare."""
 
     url: str = field(repr=False)  # empty if a source names an index that the project does not declare
     name: str = ""
-    explicit: bool = False  # only a package whose source names it comes from it
+    explicit: bool = False  # it is used only for the packages whose source names it
     default: bool = False
     is_flat: bool = False  # a list of files, as for --find-links
 
 
 @dataclass(frozen=True)
 class Dependencies:
-    """What goes into a row's lock besides its `packages`. Requirements are valid PEP 508."""
+    """Lists the inputs of a row's lock other than its `packages`. All requirements are valid PEP 508."""
 
     constraints: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()  # they replace what any package requires of the same name
-    preferred: tuple[str, ...] = ()  # pins that hold where they can
+    preferred: tuple[str, ...] = ()  # pins that the resolver keeps where it can
     test_packages: tuple[str, ...] = ()
     test_preferred: tuple[str, ...] = ()
-    hashes: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)  # a project's lock's, by pin
+    hashes: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)  # from a project's lock, by pin
     indexes: Mapping[str, str] = field(default_factory=dict, repr=False)  # why the project needs each, by its URL
-    # As `hashes`, for the pins of which a project's lock has only other platforms' wheels.
+    # Like `hashes`, for the pins for which a project's lock has only other platforms' wheels.
     other_hashes: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
     origins: Mapping[str, str] = field(default_factory=dict, repr=False)  # the index that a lock names, by package
     sources: Mapping[str, ProjectIndex] = field(default_factory=dict)  # the only index that a package may come from
@@ -134,12 +134,12 @@ class Dependencies:
     index_strategy: str = ""
     uv_options: tuple[str, ...] = ()  # the project's settings that limit which releases uv may choose
     from_project: bool = False  # a pyproject.toml or a lock was read
-    left_out: tuple[str, ...] = ()  # of the files, each in a sentence that says why
+    left_out: tuple[str, ...] = ()  # a sentence for each line or setting of the files that was ignored, with the reason
 
 
 @dataclass(frozen=True)
 class SourcePackage:
-    """An entry of `source_packages`."""
+    """Describes a package that is compiled from source: an entry of `source_packages`, with templates filled in."""
 
     name: str
     kind: Literal["index", "archive", "git", "folder"]
@@ -149,25 +149,25 @@ class SourcePackage:
     subdirectory: str = ""
     extras: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    requires: tuple[str, ...] | None = None  # None for what the source says
+    requires: tuple[str, ...] | None = None  # None means the dependencies that the source declares
     build_requires: tuple[str, ...] = ()
     apt: tuple[str, ...] = ()
     config_settings: tuple[str, ...] = ()  # pip's, each as KEY=VALUE
-    kernels: bool | None = None  # None: it must have kernels if its source has some
+    kernels: bool | None = None  # whether it must have CUDA kernels; None means yes if its source has some
     network: bool = False
-    withheld: tuple[Path, ...] = field(default=(), compare=False, repr=False)  # what a folder must not bring
+    withheld: tuple[Path, ...] = field(default=(), compare=False, repr=False)  # files never copied from a folder
 
 
 @dataclass(frozen=True)
 class User:
     uid: int
-    gid: int | None = None  # None for the one that the base gives that user, or else the uid
-    name: str | None = None  # None for the one that the base gives that id
+    gid: int | None = None  # None means the user's group in the base image, or else the uid
+    name: str | None = None  # None means the name that the uid has in the base image
 
 
 @dataclass(frozen=True)
 class Startup:
-    """How the image starts. `None` leaves a setting as the base or the row's own Dockerfile has it."""
+    """Describes how the image starts. None keeps the setting of the base image or of the row's own Dockerfile."""
 
     user: User | None = None
     workdir: str | None = None
@@ -189,7 +189,7 @@ class Signing:
 
 @dataclass(frozen=True)
 class AsWritten:
-    """Keeps the settings in which torchkiln fills in a default, the date or the commit, as the user chose them."""
+    """Stores some settings as the user wrote them, before torchkiln filled in a default, the date or the commit."""
 
     base: str = ""  # the row's `base`, or else the CUDA version that the default base follows
     env: Mapping[str, str] = field(default_factory=dict)
@@ -209,7 +209,7 @@ class Row:
     repositories: tuple[str, ...]  # as the user wrote them
     tag_names: tuple[str, ...]
     embedded: bool = False  # no repository is configured, so `repositories` is the embedded registry
-    base: str | None = None  # None where the row's own Dockerfile brings everything
+    base: str | None = None  # None if the row's own Dockerfile makes the whole image
     dockerfile: OwnDockerfile | None = None
     packages: tuple[str, ...] = ()  # valid PEP 508, from `packages` and the `requirements` files
     apt: tuple[str, ...] = ()
@@ -217,10 +217,10 @@ class Row:
     vars: Mapping[str, str] = field(default_factory=dict)
     timeout: int = 600
     allow_cpu: bool = False
-    gpu: tuple[str, ...] = ()  # indexes or UUIDs, or ("all",); empty for any one card that suits
+    gpu: tuple[str, ...] = ()  # indexes or UUIDs, or ("all",); empty means any one suitable card
     gpu_runner: tuple[str, ...] = ()  # the labels of a CI runner
     max_age: int | None = None
-    torch_index: str | None = field(default=None, repr=False)  # mirrors may hold a login
+    torch_index: str | None = field(default=None, repr=False)  # a mirror's URL may contain a login
     apt_mirror: str | None = field(default=None, repr=False)
     network: str | None = None
     builder: str | None = None
@@ -234,8 +234,8 @@ class Row:
     slurm: Slurm = Slurm()
     sign: Signing | None = None
     source_packages: tuple[SourcePackage, ...] = ()
-    toolkit: str | None = None  # the image that lends them its nvcc, if not the usual one
-    records: tuple[str, ...] = ()  # for each of `repositories`, the one for torchkiln's own tags; empty if not set
+    toolkit: str | None = None  # the image whose nvcc compiles the source packages, if not the default one
+    records: tuple[str, ...] = ()  # the records repository for each of `repositories`; empty if not set
     branch_tags: tuple[str, ...] = ()  # those of `tag_names` that name the branch
     as_written: AsWritten = field(default_factory=AsWritten, compare=False, repr=False)
     # The rows of other platforms that share its tags, through an index. Their own `siblings` are empty.
@@ -259,5 +259,5 @@ class Row:
 
     @property
     def has_lock(self) -> bool:
-        """Whether torchkiln installs Python packages for this row."""
+        """Return whether torchkiln installs Python packages for this row, and so needs a lock."""
         return self.base is not None and self.flavor != "manylinux"

@@ -1,4 +1,4 @@
-"""What an image is built for: a CPU architecture and an accelerator."""
+"""Describes what an image is built for: a CPU architecture, and a CUDA version or none."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ ARCHITECTURES = {each.platform: each for each in (AMD64, ARM64)}
 
 
 def architecture_named(name: str) -> Architecture | None:
-    """By either of its names."""
+    """Return the architecture with this OCI or `uname` name, or None."""
     return next((each for each in ARCHITECTURES.values() if name in (each.name, each.uname)), None)
 
 
@@ -32,7 +32,7 @@ class Target:
 
     @classmethod
     def parse(cls, cuda: str, architecture: Architecture = AMD64) -> "Target":
-        """From a `cuda` that has been validated: a dotted version, or "cpu"."""
+        """Return the target for a validated `cuda` value, which is a dotted version or "cpu"."""
         return cls(architecture, None if cuda == NO_CUDA else cuda)
 
     @property
@@ -41,10 +41,10 @@ class Target:
 
     @property
     def id_part(self) -> str:
-        """In ids, tags and nox sessions: "cuda11.7", or "cpu"."""
+        """Return the target as ids, tags and nox sessions spell it: "cuda11.7" or "cpu"."""
         return f"cuda{self.cuda}" if self.has_cuda else NO_CUDA
 
     @property
     def description(self) -> str:
-        """Completes "built for ...": "CUDA 11.7", or "the CPU"."""
+        """Return the target as messages spell it after "built for": "CUDA 11.7" or "the CPU"."""
         return f"CUDA {self.cuda}" if self.has_cuda else "the CPU"

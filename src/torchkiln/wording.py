@@ -1,4 +1,4 @@
-"""Small pieces of a message."""
+"""Formats values, lists, sizes and suggestions for messages."""
 
 import difflib
 import re
@@ -9,13 +9,13 @@ from torchkiln.masking import HOST, mask
 NOT_ON_GPU = "not tested on a GPU"
 
 _LONGEST_VALUE = 160
-# A value that was refused is no setting, so `mask` does not know its login. An @ after a host is part of the path.
+# `mask` does not know the login in a value that was refused, so this finds it. An @ after a host is part of the path.
 _LOGIN = re.compile(rf"(?<=://)(?!{HOST.pattern}/).*@|(?<![^\s=,])[^\s/:]*:(?!//).*@(?!sha256:)", re.DOTALL)
 _QUERY = re.compile(r"\?\S*=.*", re.DOTALL)
 
 
 def quoted(text: str) -> str:
-    """A user's value for a message: short, on one line, and without a login or a token."""
+    """Return a user's value in quotes for a message: shortened, on one line, and with any login or token masked."""
     shown = _QUERY.sub("?***", _LOGIN.sub("***@", mask(text))) if len(text) < 2000 else "..."
     shown = shown if len(shown) <= _LONGEST_VALUE else f"{shown[:_LONGEST_VALUE]}..."
     return f'"{printable(shown)}"'

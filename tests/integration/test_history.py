@@ -101,7 +101,7 @@ def test_the_sbom_is_a_referrer_and_can_be_searched(original):
 
     assert versions(" Example") == versions("exam*") == [(c, "3.0"), (b, "2.0"), (a, "1.0")]
     assert versions("openssl")[0] == (c, "3.0.15-1")
-    assert "Searched 3 images, and none holds absent." in original.run("status", "--package", "absent").expect(0).out
+    assert "Searched 3 images, and none contains absent." in original.run("status", "--package", "absent").expect(0).out
 
 
 def test_a_rollback_holds_until_the_row_changes(team, original):

@@ -96,7 +96,7 @@ def test_an_image_that_no_tag_of_the_row_has_held_is_refused(team):
     old = team.publish()
     team.row["tags"] = ["1.1"]
     new = team.publish()
-    assert "has ever held it" in team.rollback("--to", old).expect(2).err
+    assert "has ever pointed to it" in team.rollback("--to", old).expect(2).err
     assert "no earlier image" in team.rollback().expect(2).err and team.holds("1.1") == [new]
 
 

@@ -1,1 +1,1 @@
-"""nox, invoke and the `torchkiln` command. Only this package prints."""
+"""Implements the nox sessions, the invoke tasks and the `torchkiln` command. Only this package prints."""

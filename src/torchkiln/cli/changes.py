@@ -1,4 +1,4 @@
-"""How the difference between two images is shown."""
+"""Formats the difference between two images, for the terminal and as Markdown."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from torchkiln.lock.file import Move
 from torchkiln.oci.manifest import short_digest
 from torchkiln.pipeline.differences import Difference
 
-MOST_PINS = 20  # after a run; `diff` has them all
+MOST_PINS = 20  # shown after a run; `diff` shows them all
 
 
 def say_headline(terminal: Terminal, difference: Difference, prefix: str, title: str) -> None:
@@ -19,7 +19,7 @@ def say_headline(terminal: Terminal, difference: Difference, prefix: str, title:
 
 
 def headline_items(difference: Difference) -> list[str]:
-    """For a list in a run's summary."""
+    """Return the lines that describe a difference in a run's Markdown summary."""
     return [difference.headline, *_pins(difference), *(f"warning: {line}" for line in difference.warnings)]
 
 
@@ -60,7 +60,9 @@ def _sections(difference: Difference) -> list[tuple[str, Iterable[Move]]]:
 
 def _pins(difference: Difference) -> list[str]:
     lines = [_line(move) for move in difference.python or ()]
-    return [*lines[:MOST_PINS], f"and {len(lines) - MOST_PINS} more"] if len(lines) > MOST_PINS else lines
+    if len(lines) > MOST_PINS:
+        return [*lines[:MOST_PINS], f"and {len(lines) - MOST_PINS} more"]
+    return lines
 
 
 def _warn(terminal: Terminal, difference: Difference, prefix: str, title: str) -> None:

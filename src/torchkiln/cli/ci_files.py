@@ -42,7 +42,7 @@ def name_of(versions: Path) -> str:
     return "-".join(["torchkiln", *re.findall(r"[a-z0-9]+", quote("-".join(words), safe=" ").lower())])
 
 
-def commonest(runners: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+def most_common(runners: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
     """For a job that serves all rows."""
     counts = Counter(filter(None, runners))
     return max(counts, key=counts.__getitem__, default=())

@@ -1,4 +1,4 @@
-"""What --json prints. Fields may be added, and never renamed or removed."""
+"""Builds the documents that --json prints. Fields may be added, but never renamed or removed."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any

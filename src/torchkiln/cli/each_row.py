@@ -1,4 +1,4 @@
-"""For the tasks that read the registry a row at a time."""
+"""Runs a registry query for each row, and collects its results and errors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def histories_of(every_row: Sequence[Row]) -> Histories:
 
 
 def ask_each(histories: Histories, rows: Sequence[Row], ask: Callable[[History], T]) -> list[Answer[T]]:
-    """A row that fails does not stop the others."""
+    """Call `ask` with each row's history. An error is stored in that row's answer, and the other rows continue."""
     answers: list[Answer[T]] = []
     for row in rows:
         try:
@@ -43,7 +43,7 @@ def ask_each(histories: Histories, rows: Sequence[Row], ask: Callable[[History],
 
 
 def report_errors(terminal: Terminal, errors: Iterable[KilnError | None]) -> int:
-    """Each once, however many rows met it. Gives the exit code."""
+    """Print each distinct error once, and return the exit code."""
     distinct = list({str(error): error for error in errors if error}.values())
     for error in distinct:
         terminal.error(error)

@@ -1,4 +1,4 @@
-"""Turns a failure into a message and an exit code. A bug keeps its traceback, and has a code of its own."""
+"""Turns a failure into a message and an exit code. A bug keeps its traceback, and has its own exit code."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ def reporting_failures(command: Callable[[Terminal], int], *, json: bool = False
         with _sigterm_as_ctrl_c(), file_errors():
             return command(terminal)
     except BrokenPipeError:
-        return reader_has_gone()
+        return handle_broken_pipe()
     except (Exception, KeyboardInterrupt) as error:
         return _report(terminal, as_kiln_error(error))
     finally:
@@ -31,26 +31,26 @@ def _report(terminal: Terminal, error: KilnError) -> int:
         terminal.say(error.message, to_errors=True)
     else:
         terminal.error(error)
-        with suppress(OSError):  # which may be the very failure
+        with suppress(OSError):  # writing the summary may be what failed
             terminal.summarise(f"### torchkiln failed\n\n{markdown_error(error)}")
     terminal.document({**terminal.partial_document, "error": error_document(error)})
     return error.exit_code
 
 
-def reader_has_gone() -> int:
-    """As under `| head`. Gives the exit code that a shell expects."""
+def handle_broken_pipe() -> int:
+    """Handle a closed standard output, as under `| head`, and return the exit code that a shell expects."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it flushes on exit
     return 128 + signal.SIGPIPE
 
 
 @contextmanager
 def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """SIGTERM, or a terminal that closes, would end the process without removing its containers and jobs."""
+    """Turn SIGTERM and SIGHUP into KeyboardInterrupt, so that containers and jobs are removed before the exit."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     numbers = [signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP
         numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:

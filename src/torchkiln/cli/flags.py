@@ -1,4 +1,4 @@
-"""What `--help` says of each flag."""
+"""Defines the help text of each flag, and the placeholder for its value."""
 
 HELP = {
     "file": "The matrix. By default versions.toml, here or in a folder above.",
@@ -34,7 +34,7 @@ HELP = {
     "gpu": "A card to train on: an index, a UUID or all. May repeat.",
     "timeout": "Seconds for each step.",
     "strict": "Fail on a warning too.",
-    "package": "List the published images that hold this package. A glob works too.",
+    "package": "List the published images that contain this package. A glob works too.",
     "from_": "The older image: a digest, its start, or a tag. By default the one before.",
     "to": "An image of the row's history: a digest, its start, or a tag.",
     "digest": "An image of the row's history. By default the current one.",

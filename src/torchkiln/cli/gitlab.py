@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchkiln.cli.ci_files import CiFiles, commonest, fill, from_folder, name_of, source_of, top_of
+from torchkiln.cli.ci_files import CiFiles, fill, from_folder, most_common, name_of, source_of, top_of
 from torchkiln.cli.commands.plan import publishes_without_gpu_runner
 from torchkiln.cli.registries import Registry, hosts_of, registries
 from torchkiln.errors import ConfigError
@@ -60,7 +60,7 @@ def _render(versions: Path, rows: Sequence[Row], found: Sequence[Registry], sour
     text = fill("gitlab", values) + (fill("gitlab-lock", values) if has_several else "")
     for architecture, own_rows in by_architecture.items():
         needs_gpu = not all(map(publishes_without_gpu_runner, own_rows))
-        gpu_runner = list(commonest(row.gpu_runner for row in own_rows))
+        gpu_runner = list(most_common(row.gpu_runner for row in own_rows))
         own = {
             "JOB": f"{name}-{architecture.name}" if has_several else name,
             "ONLY": f" --only {architecture.name}" if has_several else "",
@@ -74,7 +74,7 @@ def _render(versions: Path, rows: Sequence[Row], found: Sequence[Registry], sour
 
 def _runner(rows: Sequence[Row]) -> str:
     """For rows of one architecture. The default is one of GitHub's own, which means nothing here."""
-    labels, architecture = commonest(row.ci_runner for row in rows), rows[0].target.architecture
+    labels, architecture = most_common(row.ci_runner for row in rows), rows[0].target.architecture
     is_default = labels == runner_labels(HOSTED_RUNNER, architecture, adapt=True)
     return _yaml(_tags("docker", architecture) if is_default else list(labels))
 

@@ -8,6 +8,8 @@ from torchkiln.cli.terminal import Terminal
 
 
 def guarded(command: Callable[[Terminal], int], *, json: bool = False, verbose: bool = False) -> int:
+    """Run a task with this machine's secrets masked and its failures reported. Return its exit code."""
+
     def with_secrets_masked(terminal: Terminal) -> int:
         add_host_secrets()
         return command(terminal)

@@ -38,7 +38,10 @@ class _DockerConfig(BaseModel):
 
 
 def add_host_secrets() -> None:
-    """A file that cannot be read is reported by the step that needs it."""
+    """Register the secrets in this machine's settings.
+
+    An unreadable file is left for the step that needs it to report.
+    """
     _add_variables()
     for user, password in netrc_logins().values():
         add_secrets(login_secrets(user, password) if password else ())
@@ -49,6 +52,7 @@ def add_host_secrets() -> None:
 
 
 def add_row_secrets(rows: Sequence[Row]) -> None:
+    """Register the secrets in these rows' indexes and build secrets, and the names that must stay readable."""
     urls = {url for row in rows for url in (row.torch_index, row.apt_mirror) if url}
     for root in {row.root for row in rows}:
         with suppress(*UNREADABLE):

@@ -1,4 +1,4 @@
-"""The `torchkiln` command: invoke's tasks as a program of their own."""
+"""Defines the `torchkiln` command, which runs the invoke tasks as a program of their own."""
 
 import atexit
 import difflib
@@ -11,7 +11,7 @@ from typing import Any
 from invoke import Program
 from invoke.exceptions import Exit, ParseError
 
-from torchkiln.cli.failures import reader_has_gone
+from torchkiln.cli.failures import handle_broken_pipe
 from torchkiln.cli.flags import VALUES
 from torchkiln.cli.guard import guarded
 from torchkiln.cli.tasks import collection
@@ -25,7 +25,7 @@ class _Program(Program):
         self.list_tasks()
 
     def print_task_help(self, name: str) -> None:
-        """invoke's own shows no value for a flag that may repeat."""
+        """Print a task's help. invoke's own version shows no value for a repeatable flag."""
         print(f"Usage: torchkiln {name} [--flags]\n\n{self.collection[name].__doc__}\n")
         flags = self.parser.contexts[name].flags.items()
         lines = [
@@ -53,7 +53,7 @@ class _Program(Program):
 
 
 def main() -> None:
-    # A run with nothing to do is mostly imports, whose objects the collector would walk again and again, and at exit.
+    # A short run spends most of its time importing, so keep the garbage collector from rescanning those objects.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
@@ -63,4 +63,4 @@ def main() -> None:
     try:
         _Program(namespace=collection(), name="torchkiln", binary="torchkiln", version=installed).run()
     except BrokenPipeError:  # invoke prints the help itself
-        sys.exit(reader_has_gone())
+        sys.exit(handle_broken_pipe())

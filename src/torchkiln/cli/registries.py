@@ -1,4 +1,4 @@
-"""The registries that a matrix pushes to, and what CI needs to log in to each."""
+"""Identifies the registries that a matrix pushes to, and what CI needs to log in to each."""
 
 import re
 from collections.abc import Sequence
@@ -32,12 +32,12 @@ class Registry:
     host: str
     kind: Kind
     place: str = ""
-    user: str = ""  # this and the next are the names of CI's settings, not their values
+    user: str = ""  # `user` and `password` are the names of CI secrets, not their values
     password: str = ""
 
 
 def host_of(repository: str) -> str:
-    """As the user spelt it, which is how Docker looks its login up."""
+    """Return a repository's host as the user spelled it, because Docker looks up logins by that spelling."""
     return DOCKER_HUB if is_on_docker_hub(repository) else repository.partition("/")[0]
 
 
@@ -47,12 +47,12 @@ def hosts_of(rows: Sequence[Row]) -> list[str]:
 
 
 def registries(hosts: Sequence[str], kinds: Sequence[Kind] = tuple(HOSTS)) -> list[Registry]:
-    """A host that is of none of these `kinds` takes a name and a password."""
+    """Return how CI logs in to each host. A host that is none of these `kinds` uses a user name and a password."""
     known = {host: _recognised(host, kinds) for host in hosts}
     others = [host for host in hosts if not known[host]]
     found = []
     for host in hosts:
-        # One registry's password never goes to another.
+        # Each host gets its own secrets, so that one registry's password is never sent to another.
         prefix = "REGISTRY" if len(others) == 1 else "_".join(["REGISTRY", *re.findall("[A-Z0-9]+", host.upper())])
         found.append(known[host] or Registry(host, "password", "", f"{prefix}_USERNAME", f"{prefix}_PASSWORD"))
     return found
@@ -63,5 +63,6 @@ def _recognised(host: str, kinds: Sequence[Kind]) -> Registry | None:
         return Registry(host, "password", "", "DOCKERHUB_USERNAME", "DOCKERHUB_TOKEN")
     for kind in kinds:
         if match := re.fullmatch(HOSTS[kind], host.lower().removesuffix(":443")):
-            return Registry(host, kind, match.groupdict("").get("place") or PUBLIC_ECR_REGION * (kind == "ecr"))
+            default_place = PUBLIC_ECR_REGION if kind == "ecr" else ""
+            return Registry(host, kind, match.groupdict().get("place") or default_place)
     return None

@@ -1,4 +1,4 @@
-"""The nox sessions: `build-cudaX.Y`, with one parameter for each row."""
+"""Registers the `build-cudaX.Y` nox sessions, with one parameter for each row."""
 
 import argparse
 import logging
@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(terminal: Terminal, rows: list[Row], posargs: list[str]) -> int:
-    """Runs the first of `rows`."""
+    """Build, gate and publish the first of `rows`. The others are the rows that may run later."""
     from torchkiln.cli.commands.run import run_rows  # listing the sessions need not wait for Docker's SDK
     from torchkiln.pipeline.results import Options
 

@@ -1,4 +1,4 @@
-"""Where images await the GPU in CI, if the matrix does not say."""
+"""Chooses the staging repository, where images wait for a GPU in CI, if the matrix names none."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ from torchkiln.row import Row
 
 
 def default_staging(rows: Sequence[Row], default: str, *, is_old_workflow: bool = False) -> str | None:
-    """`default` is the repository that the CI service offers, if any. None where the user has to choose.
+    """Return the staging repository to use, or None if the user has to choose one.
 
-    An image for a registry of the team's own never waits anywhere else. Nor does any wait on Docker Hub,
-    where a push makes a new repository public. An old workflow, which lists no logins, has those wait in `default`.
+    `default` is the repository that the CI service offers, if any. Images for a team's own registry are staged only in
+    that registry. None is staged on Docker Hub, where a push creates a public repository; an old workflow, which lists
+    no logins, stages those in `default`.
     """
     if any(row.embedded for row in rows):
         return None
@@ -26,13 +27,13 @@ def default_staging(rows: Sequence[Row], default: str, *, is_old_workflow: bool 
 
 
 def common_host(rows: Sequence[Row]) -> str | None:
-    """The one that every row publishes to, where none publishes to another but Docker Hub."""
+    """Return the one host other than Docker Hub that every row publishes to, or None if there is not exactly one."""
     hosts = _hosts(rows)
     return min(hosts) if len(hosts) == 1 and all(_hosts([row]) for row in rows) else None
 
 
 def _hosts(rows: Sequence[Row]) -> set[str]:
-    """Other than Docker Hub."""
+    """Return the hosts that these rows publish to, apart from Docker Hub."""
     return {host_of(name).lower() for row in rows for name in row.repositories} - {DOCKER_HUB}
 
 

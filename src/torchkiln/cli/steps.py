@@ -1,4 +1,4 @@
-"""A line for each step: live on a terminal, plain elsewhere."""
+"""Shows a line for each step of a run: animated on a terminal, and plain in a log."""
 
 import threading
 import time
@@ -13,14 +13,14 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.progress import Progress, Step
 from torchkiln.wording import duration, size_text
 
-# With no terminal, a step that runs gets a line for each tenth of its bytes, within these pauses in seconds.
+# Without a terminal, a running step prints a line for each tenth of its work, within these intervals in seconds.
 SHORTEST_PAUSE = 5
 LONGEST_PAUSE = 30
 
 
 class ShownProgress(Progress):
     def __init__(self, terminal: Terminal, prefix: str = "") -> None:
-        """With a `prefix`, lines name their row, as they mingle with those of other rows."""
+        """Prepare to show progress. A `prefix` starts each line, to tell apart rows that run in parallel."""
         self.terminal = terminal
         self.prefix = f"{prefix}: " if prefix else "  "
         self.is_live = terminal.is_live and not prefix
@@ -79,7 +79,7 @@ class _ShownStep(Step):
 
     @contextmanager
     def _plain_lines(self) -> Iterator[None]:
-        """From a thread, as a step may be silent for minutes."""
+        """Print progress lines from a background thread, because a step may report nothing for minutes."""
         ended = threading.Event()
 
         def watch() -> None:

@@ -1,6 +1,6 @@
-"""The tasks of `invoke` and of the `torchkiln` command.
+"""Defines the tasks of `invoke` and of the `torchkiln` command.
 
-Each imports its work when it runs, so that `plan` and `--help` never load Docker's SDK.
+Each task imports its implementation when it runs, so that `plan` and `--help` never load Docker's SDK.
 """
 
 import inspect
@@ -169,9 +169,9 @@ def status(
 ) -> None:
     """Say what is published, where it was tested, and whether it is stale."""
     if package:
-        from torchkiln.cli.commands.sbom import show_holdings
+        from torchkiln.cli.commands.sbom import show_package_search
 
-        _do(lambda terminal: show_holdings(terminal, *_matrix(file, only), package, markdown), json)
+        _do(lambda terminal: show_package_search(terminal, *_matrix(file, only), package, markdown), json)
         return
     from torchkiln.cli.commands.status import show_status
 
@@ -333,7 +333,7 @@ class _Task(Task[Any]):
             raise Exit(code=INTERRUPTED) from None
         except Exit:
             raise
-        except Exception as error:  # likewise
+        except Exception as error:  # invoke would exit with 1 here too
             raise Exit(code=guarded(partial(_raise, error), json=bool(flags.get("json")))) from None
 
 
@@ -353,9 +353,11 @@ def collection() -> Collection:
 
 
 def _file(file: str) -> Path:
-    found = (folder / "versions.toml" for folder in Path.cwd().parents)
+    if file:
+        return Path(file)
     here = Path("versions.toml")
-    return Path(file) if file else next(filter(Path.exists, [here, *found]), here)
+    above = (folder / "versions.toml" for folder in Path.cwd().parents)
+    return next(filter(Path.exists, [here, *above]), here)
 
 
 def _rows(file: str, only: Many) -> list[Row]:
@@ -363,7 +365,7 @@ def _rows(file: str, only: Many) -> list[Row]:
 
 
 def _matrix(file: str, only: Many) -> tuple[list[Row], list[Row]]:
-    """Every row, and those that were asked for."""
+    """Return all rows of the file, and the rows that `--only` selects."""
     every_row = load(_file(file))
     rows = select(every_row, only or ())
     add_row_secrets(rows)
@@ -374,7 +376,7 @@ def _run(c: Context, file: str, only: Many, verbose: bool, json: bool, **flags: 
     from torchkiln.cli.commands.run import run_rows
     from torchkiln.pipeline.results import Options
 
-    flags["dry_run"] |= bool(c.config.run.dry)  # invoke's own --dry, which by itself stops nothing here
+    flags["dry_run"] |= bool(c.config.run.dry)  # invoke's own --dry flag, which by itself only affects `c.run`
     _do(lambda terminal: run_rows(terminal, _rows(file, only), Options(**flags)), json, verbose)
 
 
@@ -382,7 +384,7 @@ def _do(
     command: Callable[[Terminal], int], json: bool, verbose: bool = False, refuse_dry: Context | None = None
 ) -> None:
     def run(terminal: Terminal) -> int:
-        # invoke takes this for an empty list, and `--only $UNSET` would then publish every row.
+        # invoke reads a missing value as an empty list, so `--only $UNSET` would publish every row.
         for flag, value in pairwise([*sys.argv, "--"]):
             if flag.startswith("--") and flag[2:].replace("-", "_") in REPEATABLE and value.startswith("--"):
                 raise ConfigError(f"{flag} needs a value.")

@@ -24,11 +24,14 @@ class Terminal:
         self.errors = _console(stderr=True)
         self.console = self.errors if json else _console(stderr=False)
         self.is_live = self.console.file.isatty() and not self.console.is_dumb_terminal
-        self.partial_document: dict[str, object] = {}  # what was done, for the document of a task that is cut short
+        self.partial_document: dict[str, object] = {}  # what was done so far, to print if the task is interrupted
         self._folded = False
 
     def say(self, *parts: str | tuple[str, str], indent: int = 0, wrap: bool = False, to_errors: bool = False) -> None:
-        """Each part is a text, or a text and its style. `wrap` is for prose: a command must stay on one line."""
+        """Print a line made of parts, each a text or a text and its style.
+
+        Use `wrap` for prose, never for a command.
+        """
         console = self.errors if to_errors else self.console
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
         text = Text.assemble(*((self._encodable(printable(words)), style) for words, style in styled))
@@ -39,7 +42,7 @@ class Terminal:
                 console.print(Text(" " * indent) + piece if piece else "")
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """Columns where they fit, else a block for each row. Nothing is cut short: people copy these names."""
+        """Print a table, or a block for each row if it is too wide. No cell is truncated, because people copy them."""
         lines = [[" ".join(mask(cell).split()) for cell in row] for row in (header, *rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         if self.is_live and sum(widths) + 2 * (len(widths) - 1) > self.console.width:
@@ -77,7 +80,7 @@ class Terminal:
             print(json_text(document, indent=2), flush=True)
 
     def raw(self, text: str) -> None:
-        """A file's worth of text, for standard output."""
+        """Write text to standard output without styling, unless the output is JSON."""
         if not self.json:
             sys.stdout.write(self._encodable(printable(text)))
 
@@ -108,9 +111,9 @@ class Terminal:
 
     def _encodable(self, text: str) -> str:
         encoding = self.console.encoding
-        return (
-            text if encoding.startswith("utf") else text.translate(ASCII).encode(encoding, "replace").decode(encoding)
-        )
+        if encoding.startswith("utf"):
+            return text
+        return text.translate(ASCII).encode(encoding, "replace").decode(encoding)
 
 
 class _Console(Console):

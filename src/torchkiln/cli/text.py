@@ -11,14 +11,17 @@ CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202
 
 
 def printable(text: str) -> str:
-    """Without secrets, escape sequences, or anything that a CI runner would take for a command."""
-    # Twice: a secret may hold a control character, or have a colour code in its middle.
+    """Return the text without secrets, escape sequences, or anything that a CI runner would execute as a command."""
+    # Mask twice, because a secret may contain a control character, or be printed with a colour code in its middle.
     text = mask(CONTROL.sub("", mask(text).encode("utf-8", "replace").decode()))
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).replace("##[", "## [").replace("##vso[", "## vso[")
 
 
 def json_text(document: object, indent: int | None = None) -> str:
-    """As `printable`, for JSON. Values are masked before they are encoded, so that the document stays valid."""
+    """Return JSON that is safe to print.
+
+    Values are masked before they are encoded, so that the document stays valid.
+    """
     return json.dumps(_masked(document), indent=indent).replace("##[", "##\\u005b")
 
 
@@ -33,7 +36,7 @@ def _masked(value: object) -> object:
 
 
 def workflow_command(name: str, text: str = "", **properties: str) -> str:
-    """A line for GitHub Actions, such as `::error title=...::text`."""
+    """Return a GitHub Actions workflow command, such as `::error title=...::text`."""
 
     def escaped(value: str, special: str) -> str:
         return re.sub(f"[%\n{special}]", lambda match: f"%{ord(match[0]):02X}", printable(value))
@@ -43,7 +46,7 @@ def workflow_command(name: str, text: str = "", **properties: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """For one line or one cell."""
+    """Escape text for one line or one table cell of Markdown."""
     flat = " ".join(printable(text).split())
     return re.sub(r"[\\`*\[\]<>|&~$!#@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=//)", r"\\\g<0>", flat)
 
@@ -60,4 +63,5 @@ def markdown_error(error: KilnError) -> str:
 
 
 def tail(output: str, lines: int = 25) -> str:
-    return "\n".join(line[:500] for line in mask(output).rstrip().splitlines()[-lines:])  # half a secret is not found
+    """Return the last lines of a program's output. It is masked first, as a truncated secret would not be found."""
+    return "\n".join(line[:500] for line in mask(output).rstrip().splitlines()[-lines:])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchkiln.cli.ci_files import CiFiles, commonest, fill, from_folder, name_of, source_of, top_of
+from torchkiln.cli.ci_files import CiFiles, fill, from_folder, most_common, name_of, source_of, top_of
 from torchkiln.cli.registries import GHCR, OIDC_SETTINGS, Registry, hosts_of, registries
 from torchkiln.errors import ConfigError
 from torchkiln.git import git
@@ -48,7 +48,7 @@ def workflow_files(file: Path, rows: Sequence[Row]) -> CiFiles:
 
 def render(versions: Path, rows: Sequence[Row], source: str, branches: list[str]) -> dict[str, str]:
     """Paths, given and returned, are from the top of the repository. An empty `source` leaves it to a variable."""
-    name, runner = name_of(versions), commonest(row.ci_runner for row in rows)
+    name, runner = name_of(versions), most_common(row.ci_runner for row in rows)
     values = {
         **ACTIONS,
         **_login_values(_registries(rows)),

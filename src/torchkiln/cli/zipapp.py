@@ -1,4 +1,4 @@
-"""The command line of torchkiln-check.pyz: `check --here`, without invoke."""
+"""Parses the command line of torchkiln-check.pyz, which runs `check --here` without invoke."""
 
 import argparse
 import sys

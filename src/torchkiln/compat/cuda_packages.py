@@ -1,4 +1,4 @@
-"""Limits packages with a CUDA build of their own to the releases that suit a row, by cuda_packages.toml."""
+"""Finds the releases of CUDA-dependent packages, such as jax, that fit a row. The data is in cuda_packages.toml."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _FIRST_TORCH_WITH_CUDNN_9 = (2, 4)
 
 @dataclass(frozen=True)
 class CudaPackages:
-    """Answers for one build of torch, whose CUDA and cuDNN libraries the other packages have to use."""
+    """Says which builds of other packages can use the CUDA and cuDNN libraries of one build of torch."""
 
     torch: str
     target: Target
@@ -27,7 +27,10 @@ class CudaPackages:
         return f"CUDA {self.target.cuda} with cuDNN {self._cudnn}"
 
     def limits(self) -> dict[str, str | None]:
-        """Return the range of releases that suits, for each package whose release decides, or None if none does."""
+        """Return the range of usable releases for each package whose CUDA depends on its release.
+
+        None means no release.
+        """
         limits = {}
         for name, facts in self._tables("by_release").items():
             build = self._build_in(facts)
@@ -46,7 +49,7 @@ class CudaPackages:
         return bool(re.fullmatch(_facts()["by_name"][family]["pattern"], name))
 
     def replacement(self, name: str) -> str | None:
-        """Return what to ask for in place of a package that does not suit: its build for this CUDA, or for the CPU."""
+        """Return the requirement to suggest instead of an unusable package: its build for this CUDA, or for the CPU."""
         if name in _facts()["by_release"]:
             otherwise = _facts()["by_release"][name].get("otherwise", "")
             return str(otherwise).format(major=self._major) or None

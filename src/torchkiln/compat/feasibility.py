@@ -1,4 +1,4 @@
-"""Refuses a row for which no wheel exists, and names the nearest that work. It never refuses on a guess."""
+"""Finds rows for which no torch wheel exists, and suggests the nearest that work. Unverified facts refuse no row."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,7 +12,7 @@ from torchkiln.wording import listed
 def obstacles(
     torch: str, cuda: str, python: str | None, target_gpus: Sequence[str], architecture: Architecture = AMD64
 ) -> Iterator[ConfigError]:
-    """Why torchkiln cannot install this torch. `cuda` is major and minor, or "cpu"."""
+    """Yield an error for each reason why this torch cannot be installed. `cuda` is "major.minor" or "cpu"."""
     if architecture != AMD64 and (jetsons := list(filter(compat.is_jetson, target_gpus))):
         yield ConfigError(f"The compute capability {jetsons[0]} is a Jetson's. {compat.JETSON}", "Leave it out.")
         return
@@ -25,20 +25,22 @@ def obstacles(
         yield _no_build(release, cuda)
     if python and not _may_have_python(release, cuda, python):
         yield _no_python(release, cuda, compat.major_minor(python))
-    unfit = [gpu for gpu in target_gpus if compat.can_run(torch, cuda, compat.capability(gpu), architecture) is False]
-    if unfit:
-        yield _no_kernels(release, cuda, unfit, target_gpus)
+    unsupported = [
+        gpu for gpu in target_gpus if compat.can_run(torch, cuda, compat.capability(gpu), architecture) is False
+    ]
+    if unsupported:
+        yield _no_kernels(release, cuda, unsupported, target_gpus)
 
 
 def was_never_released(torch: str) -> bool:
-    """True only for a final version that falls inside the table and is not in it."""
+    """Return whether this is a final version within the range of known releases that is not one of them."""
     known = list(compat.releases())
     is_final = torch.replace(".", "").isdigit()
     return is_final and torch not in known and numbers(known[0]) < numbers(torch) < numbers(known[-1])
 
 
 def _has_build(release: Release, cuda: str) -> bool:
-    """Every release has one for the CPU."""
+    """Return whether the release has a build for this CUDA. Every release has one for the CPU."""
     return not Target.parse(cuda).has_cuda or cuda in release.builds
 
 
@@ -57,14 +59,18 @@ def _may_have_python(release: Release, cuda: str, python: str) -> bool:
 
 
 def _nearest(release: Release, fits: Callable[[Release], bool]) -> tuple[str, Release] | None:
-    """The closest release that fits, and whether it is the "first" or the "last" that does."""
+    """Return the closest release that satisfies `fits`, after the word for it: "first", "last" or "nearest"."""
     ordered = list(compat.releases(release.architecture).values())
     fitting = [index for index, each in enumerate(ordered) if fits(each)]
     if not fitting:
         return None
     here = ordered.index(release)
     best = min(fitting, key=lambda index: (abs(index - here), -index))
-    return "first" if here < fitting[0] else "last" if here > fitting[-1] else "nearest", ordered[best]
+    if here < fitting[0]:
+        return "first", ordered[best]
+    if here > fitting[-1]:
+        return "last", ordered[best]
+    return "nearest", ordered[best]
 
 
 def _name(release: Release) -> str:
@@ -77,20 +83,16 @@ def _no_release(torch: str, cuda: str, architecture: Architecture) -> ConfigErro
     known = fitting or list(compat.releases())
     older = [each for each in known if numbers(each) < numbers(torch)][-1:]
     newer = [each for each in known if numbers(each) > numbers(torch)][:1]
-    return ConfigError(
-        f"There is no torch {torch}.",
-        f"The nearest{f' for CUDA {cuda}' if fitting else ''} {'are' if older and newer else 'is'} "
-        f"{listed(older + newer)}.",
-    )
+    for_cuda = f" for CUDA {cuda}" if fitting else ""
+    verb = "are" if older and newer else "is"
+    return ConfigError(f"There is no torch {torch}.", f"The nearest{for_cuda} {verb} {listed(older + newer)}.")
 
 
 def _no_build(release: Release, cuda: str) -> ConfigError:
-    near = _nearest(release, lambda each: cuda in each.builds)
-    other = (
-        f"The {near[0]} release for CUDA {cuda} is {near[1].version}."
-        if near
-        else "cuda is what torch was built for, which may be older than the driver's or the base's CUDA."
-    )
+    if near := _nearest(release, lambda each: cuda in each.builds):
+        other = f"The {near[0]} release for CUDA {cuda} is {near[1].version}."
+    else:
+        other = "cuda is what torch was built for, which may be older than the driver's or the base's CUDA."
     builds = f"It has builds for {listed(release.builds)}." if release.builds else 'It has one only for "cpu".'
     return ConfigError(f"{_name(release)} has no build for CUDA {cuda}.", f"{builds} {other}")
 
@@ -104,22 +106,20 @@ def _no_python(release: Release, cuda: str, python: str) -> ConfigError:
     return ConfigError(f"torch {release.version} has no wheel for Python {python}.", hint)
 
 
-def _no_kernels(release: Release, cuda: str, unfit: Sequence[str], target_gpus: Sequence[str]) -> ConfigError:
+def _no_kernels(release: Release, cuda: str, unsupported: Sequence[str], target_gpus: Sequence[str]) -> ConfigError:
     wanted = [compat.capability(gpu) for gpu in target_gpus]
 
-    def suiting(each: Release) -> list[str]:
+    def usable_builds(each: Release) -> list[str]:
         return [build for build, archs in each.builds.items() if all(compat.runs_on(archs, gpu) for gpu in wanted)]
 
-    near = _nearest(release, lambda each: bool(suiting(each)))
-    other = (
-        f"The nearest row for {listed(target_gpus)} is torch {near[1].version} "
-        f"on CUDA {listed(suiting(near[1]), 'or')}."
-        if near
-        else "No known wheel runs on all of target_gpus."
-    )
+    if near := _nearest(release, lambda each: bool(usable_builds(each))):
+        builds = listed(usable_builds(near[1]), "or")
+        other = f"The nearest row for {listed(target_gpus)} is torch {near[1].version} on CUDA {builds}."
+    else:
+        other = "No known wheel runs on all of target_gpus."
     if release.architecture != AMD64:
         other += f" If that GPU is only for amd64, give {release.architecture.name} a table of its own."
     return ConfigError(
-        f"{_name(release)} for CUDA {cuda} cannot run on {listed(unfit, 'or')}, which target_gpus names.",
+        f"{_name(release)} for CUDA {cuda} cannot run on {listed(unsupported, 'or')}, which target_gpus names.",
         f"It has kernels for {listed(release.builds[cuda])}. {other}",
     )

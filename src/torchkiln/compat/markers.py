@@ -1,4 +1,4 @@
-"""The values that a requirement's environment markers have in an image."""
+"""Provides the values that environment markers (PEP 508) have inside an image."""
 
 from torchkiln import compat
 from torchkiln.target import AMD64, Architecture
@@ -13,7 +13,7 @@ _LINUX = {
 
 
 def marker_environment(python: str, architecture: Architecture = AMD64) -> dict[str, str]:
-    """That of an image with this Python, whatever this machine is."""
+    """Return the marker values for a Linux image with this Python and architecture, regardless of this machine's."""
     short = compat.major_minor(python)
     full = f"{short}.0" if python == short else python
     return {**_LINUX, "platform_machine": architecture.uname, "python_version": short, "python_full_version": full}

@@ -1,4 +1,4 @@
-"""What well-known packages need in order to compile. The facts are in source_packages.toml."""
+"""Knows what some well-known packages need in order to compile. The data is in known_packages.toml."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ from torchkiln.compat import Capability, capability, numbers
 
 
 @dataclass(frozen=True)
-class Needs:
+class BuildNeeds:
+    """Lists what one package needs in order to compile. known_packages.toml explains each field."""
+
     env: Mapping[str, str] = field(default_factory=dict)
     build_requires: Sequence[str] = ()
     links: Sequence[str] = ()
@@ -34,16 +36,16 @@ class Needs:
         return {name: value.format(families=dotted.replace(".", ""), dotted=dotted) for name, value in self.env.items()}
 
 
-def needs_of(package: str) -> Needs:
-    return _known().get(package, Needs())
+def needs_of(package: str) -> BuildNeeds:
+    return _known().get(package, BuildNeeds())
 
 
 def is_known(package: str) -> bool:
-    """Each that is has kernels, wherever its source keeps them."""
+    """Return whether the package is in known_packages.toml. All of those have CUDA kernels."""
     return package in _known()
 
 
 @cache
-def _known() -> dict[str, Needs]:
+def _known() -> dict[str, BuildNeeds]:
     text = (resources.files(__package__) / "source_packages.toml").read_text(encoding="utf-8")
-    return {name: Needs(**facts) for name, facts in tomli.loads(text).items()}
+    return {name: BuildNeeds(**facts) for name, facts in tomli.loads(text).items()}

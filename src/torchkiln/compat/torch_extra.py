@@ -1,4 +1,4 @@
-"""The oldest torch that a package works with, where only its `torch` extra says so, as with transformers."""
+"""Finds the oldest torch that a package supports when only its `torch` extra says so, as with transformers."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,10 @@ EXTRAS = ("torch", "pytorch")
 def unmet_floor(
     requires_dist: Sequence[str], torch: str, python: str, architecture: Architecture = AMD64
 ) -> tuple[str, str] | None:
-    """The extra, and the floor that this torch misses. A ceiling only tells what was out by then."""
+    """Return the extra and its minimum torch version, if this torch is older than that.
+
+    Upper bounds are ignored, because they usually only record the newest torch at the time of the package's release.
+    """
     held = Version(".".join(map(str, numbers(torch))) or "0")  # a build from source, such as 2.1.0a0, counts as 2.1.0
     for extra in EXTRAS:
         for requirement in requirements_on_linux(requires_dist, python, extra, architecture):
@@ -32,6 +35,7 @@ def unmet_floor(
 def requirements_on_linux(
     requires_dist: Iterable[str], python: str, extra: str = "", architecture: Architecture = AMD64
 ) -> list[Requirement]:
+    """Return the parsed requirements whose markers apply in an image with this Python. Invalid lines are skipped."""
     environment = marker_environment(python, architecture) | {"extra": extra}
     found = []
     for line in requires_dist:

@@ -12,7 +12,10 @@ _CXX11_ABI = re.compile(r"cxx11\.?abi\.?(true|false)")
 
 
 def built_for_another(local: str, abis: Collection[str], torch: str, target: Target, python: str) -> str | None:
-    """What the wheel is for, where the row differs. `local` is the part of its version after the plus sign."""
+    """Return what a wheel was built for, such as "torch 2.8", if that differs from the row.
+
+    `local` is the part of the wheel's version after the plus sign, such as cu12torch2.8cxx11abiTRUE or pt28cu128.
+    """
     return (
         _other_torch(local, torch, is_stable_abi="abi3" in abis)
         or _other_cuda(local, target)
@@ -36,9 +39,11 @@ def _other_torch(local: str, torch: str, *, is_stable_abi: bool) -> str | None:
 
 
 def _other_cuda(local: str, target: Target) -> str | None:
-    """An extension works with every minor version of its CUDA."""
+    """Return the wheel's CUDA major version if it is not the row's. Minor versions are compatible."""
     found = _CUDA.search(local)
-    return f"CUDA {found[1]}" if found and found[1] != (target.cuda or "").partition(".")[0] else None
+    if found and found[1] != (target.cuda or "").partition(".")[0]:
+        return f"CUDA {found[1]}"
+    return None
 
 
 def _other_cxx11_abi(local: str, torch: str, target: Target) -> str | None:
@@ -46,7 +51,7 @@ def _other_cxx11_abi(local: str, torch: str, target: Target) -> str | None:
     if not found:
         return None
     is_new = release >= (2, 7) or (release == (2, 6) and target.cuda == "12.6")
-    if not is_new and target.architecture != AMD64:  # other builds changed over at other times
+    if not is_new and target.architecture != AMD64:  # builds for other architectures changed ABI in other releases
         return None
     return None if is_new == (found[1] == "true") else f"the other C++ ABI (cxx11abi{found[1].upper()})"
 

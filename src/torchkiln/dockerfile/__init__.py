@@ -1,1 +1,1 @@
-"""The one reader of a user's Dockerfile, its .dockerignore and its secrets."""
+"""Reads a user's Dockerfile, its .dockerignore and its build secrets."""

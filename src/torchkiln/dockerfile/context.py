@@ -16,7 +16,7 @@ from torchkiln.reading import read_text
 from torchkiln.row import OwnDockerfile, Row
 
 OWN_FILES = ("versions.toml", "locks", ".nox", "__pycache__")
-MOST_LINKS = 40  # on the way to one file, as in Linux
+MOST_LINKS = 40  # symlinks followed to reach one file, as in Linux
 
 
 def ignore_patterns(own: OwnDockerfile) -> tuple[str, ...]:
@@ -34,7 +34,11 @@ def read_ignore_file(file: Path) -> tuple[str, ...]:
 def readable_files(
     row: Row, own: OwnDockerfile, dockerfile: str, ignore: Sequence[str], sources: Sequence[str]
 ) -> list[str]:
-    """Secrets stay out, whatever .dockerignore says. So do torchkiln's own files, unless the Dockerfile names them."""
+    """Return the files of the context that the build may read.
+
+    Secret files are left out whatever .dockerignore says. So are torchkiln's own files, unless the Dockerfile names
+    them.
+    """
     steps = "\n".join(line for line in dockerfile.splitlines() if not line.lstrip().startswith("#"))
     withheld = [row.root / name for name in OWN_FILES if name not in steps]
     withheld += [state_root(), *secret_files(row.root, own.all_secrets)]
@@ -45,7 +49,7 @@ def readable_files(
 
 
 def folders_of_secrets(row: Row, own: OwnDockerfile, ignore: Sequence[str]) -> set[str]:
-    """A step may name such a folder, though its secret is left out of it."""
+    """Return the context's folders that contain a secret file. A step may copy one, though the secret is left out."""
     files = [Path(os.path.normpath(file)) for file in secret_files(row.root, own.secrets)]
     inside = [file.relative_to(own.context).as_posix() for file in files if file.is_relative_to(own.context)]
     return with_parents(map(posixpath.dirname, context_files(own.context, ignore, inside)))
@@ -54,14 +58,14 @@ def folders_of_secrets(row: Row, own: OwnDockerfile, ignore: Sequence[str]) -> s
 def context_files(
     root: Path, ignore: Sequence[str], sources: Sequence[str] = (EVERYTHING,), withheld: Iterable[Path] = ()
 ) -> Iterator[str]:
-    """The files, links and empty folders that `sources` name, in order."""
+    """Yield the files, symlinks and empty folders that `sources` match and `ignore` does not, in sorted order."""
     try:
         patterns = Patterns([_as_file_name(pattern) for pattern in ignore])
     except ConfigError as error:
         raise ConfigError(f".dockerignore: {error.message}", error.hint) from None
     named = _named_by(root, [_as_file_name(source) for source in sources])
     on_the_way = with_parents(named)
-    # By inode, so that no link to such a file and no other spelling of its name gets past.
+    # Compare inodes, so that a withheld file is not reached through a link or another spelling of its name.
     inodes = {_inode(path) for path in withheld} - {None}
 
     waiting: list[tuple[str, bool, Match, bool]] = [("", True, patterns.top, "" in named)] if named else []
@@ -70,7 +74,7 @@ def context_files(
         if not is_folder:
             yield path
             continue
-        is_ignored = patterns.names(match)
+        is_ignored = patterns.matches(match)
         try:
             entries = sorted(os.scandir(root / path), key=lambda entry: entry.name, reverse=True)
         except PermissionError:
@@ -80,7 +84,7 @@ def context_files(
         is_empty = True
         for entry in entries:
             name, below = posixpath.join(path, entry.name), patterns.enter(match, entry.name)
-            is_folder, is_kept = entry.is_dir(follow_symlinks=False), not patterns.names(below)
+            is_folder, is_kept = entry.is_dir(follow_symlinks=False), not patterns.matches(below)
             if not (is_read or name in on_the_way):
                 continue
             if not (is_kept or (is_folder and patterns.may_except_below(below))):
@@ -103,7 +107,7 @@ def with_parents(names: Iterable[str]) -> set[str]:
 
 
 def _as_file_name(text: str) -> str:
-    """The builder compares UTF-8 bytes, whatever this machine's locale is."""
+    """Return the text as a file name in this machine's locale. The builder always compares UTF-8 bytes."""
     return os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
@@ -115,7 +119,7 @@ def _inode(path: Path | str) -> tuple[int, int] | None:
 
 
 def _named_by(root: Path, sources: Sequence[str]) -> set[str]:
-    """Expands wildcards and follows links as the builder does, for which the context is the root of all paths."""
+    """Return the paths that COPY sources refer to, expanding wildcards and following symlinks within the context."""
     named, seen = set(), set()
     waiting = [("", posixpath.normpath(f"/{source}").lstrip("/"), 0) for source in sources]
     while waiting:
@@ -149,7 +153,7 @@ def _named_by(root: Path, sources: Sequence[str]) -> set[str]:
 def _matching(folder: Path, part: str) -> set[str]:
     names = {part} if os.path.lexists(folder / part) else set()
     if re.search(r"[*?\[]", part) and os.path.isdir(folder):
-        with suppress(ConfigError):  # no valid pattern, so at most a plain name
+        with suppress(ConfigError):  # if it is not a valid pattern, it can only be a literal name
             pattern = Patterns([f"./{part}"])
-            names |= {name for name in os.listdir(folder) if pattern.names(pattern.enter(pattern.top, name))}
+            names |= {name for name in os.listdir(folder) if pattern.matches(pattern.enter(pattern.top, name))}
     return names

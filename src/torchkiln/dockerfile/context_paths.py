@@ -19,18 +19,24 @@ _JSON_FORM = TypeAdapter(list[str])
 
 
 def context_paths(text: str, build_args: Mapping[str, str]) -> list[str]:
-    """The sources of COPY, ADD and bind mounts, with their wildcards."""
+    """Return the context paths that COPY, ADD and bind mounts read, with wildcards unexpanded.
+
+    A path that cannot be determined is returned as EVERYTHING, the whole context.
+    """
     reader = _Reader(build_args, escape_of(text))
     return list(dict.fromkeys(path for step in instructions(text) for path in reader.read(step)))
 
 
 def has_other_frontend(text: str) -> bool:
-    """Such a frontend may have steps of its own that read the context."""
+    """Return whether `# syntax=` names a frontend other than Docker's, which may read any part of the context."""
     return not _DOCKERS_FRONTEND.fullmatch(directives(text).get("syntax", "docker/dockerfile"))
 
 
 class _Reader:
-    """Knows only the variables that the current stage has set. Any other may come from the base image."""
+    """Finds the context paths that each instruction reads, tracking ARG and ENV as it goes.
+
+    A variable that the current stage has not set may come from the base image, so a path that uses one is unknown.
+    """
 
     def __init__(self, build_args: Mapping[str, str], escape: str) -> None:
         self.build_args = build_args
@@ -63,7 +69,7 @@ class _Reader:
             return None
         try:
             return self.known.expand(word, self.escape)
-        except ConfigError:  # buildx is the judge of that
+        except ConfigError:  # buildx reports the mistake
             return None
 
     def _arg(self, words: list[str]) -> None:
@@ -88,7 +94,7 @@ class _Reader:
             self.from_env.add(name)
 
     def _bound(self, flag: str) -> str | None:
-        """What a flag of RUN mounts from the context."""
+        """Return the context path that a `--mount` flag of RUN binds, or None for any other flag."""
         if not flag.startswith("--mount="):
             return None
         fields = re.sub("[\"']", "", flag.removeprefix("--mount=")).split(",")

@@ -35,18 +35,18 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Sources:
-    images: tuple[str, ...]  # from outside the file, in order, each once
+    images: tuple[str, ...]  # some stage uses the image that torchkiln builds for the row
     on_torchkiln: bool  # some stage uses the row's own image
     ends_on_torchkiln: bool  # the last stage is built on it
 
 
 def target_args(architecture: Architecture) -> dict[str, str]:
-    """Those of PLATFORM_ARGS that buildx's --platform sets. They read like build arguments that were given."""
+    """Return the build arguments that buildx's --platform sets, where they differ from PLATFORM_ARGS."""
     return {"TARGETPLATFORM": architecture.platform, "TARGETARCH": architecture.name} if architecture != AMD64 else {}
 
 
 def read_dockerfile(path: Path) -> str:
-    """Bytes that are not UTF-8 are kept, as the builder takes them too."""
+    """Return a Dockerfile's text. Bytes that are not UTF-8 are preserved, because the builder accepts them."""
     return read_text(path, errors="surrogateescape")
 
 
@@ -55,7 +55,7 @@ def _lines(text: str) -> list[str]:
 
 
 def directives(text: str) -> dict[str, str]:
-    """The parser directives at the top, such as `syntax` and `escape`."""
+    """Return the parser directives at the top of the file, such as `syntax` and `escape`."""
     found = {}
     for line in _lines(text):
         if not (match := _DIRECTIVE.fullmatch(line)):
@@ -77,7 +77,9 @@ def instructions(text: str) -> list[Instruction]:
     for index, line in enumerate(lines):
         if (found and index <= found[-1].last_line) or not line.strip() or line.lstrip().startswith("#"):
             continue
-        first, last = first if pieces else index, index
+        if not pieces:
+            first = index
+        last = index
         end = line.rstrip(" \t")
         continues = end.endswith(escape) and not end.endswith(escape * 2)
         pieces.append(end[:-1] if continues else line)
@@ -90,7 +92,7 @@ def instructions(text: str) -> list[Instruction]:
 
 
 class _HeredocEnds:
-    """Where each line is, so that no heredoc has to search the rest of the file for its end."""
+    """Indexes lines by their text, so that the end of a heredoc is found without scanning the rest of the file."""
 
     def __init__(self, lines: list[str]) -> None:
         self._indexes: dict[tuple[str, bool], list[int]] = defaultdict(list)
@@ -112,14 +114,14 @@ def _instruction(joined: str, first: int, last: int, heredoc_ends: _HeredocEnds)
         for word, following in zip(words, [*words[1:], ""], strict=True):
             if match := _HEREDOC.fullmatch(word):
                 name = re.sub(r"""["'\\]""", "", match[2] or following)
-                # With no such line it is a shift, as in $((1 << 4)), or a mistake that buildx reports.
+                # With no closing line, this is a shell shift such as $((1 << 4)), or a mistake that buildx reports.
                 last = heredoc_ends.after(last, name, may_be_indented=bool(match[1])) or last
     return Instruction(keyword, arguments, first, last)
 
 
 @lru_cache(maxsize=64)
-def _naming_images(text: str) -> tuple[Instruction, ...]:
-    """The rows of a matrix mostly share one file, so it is parsed once."""
+def _image_instructions(text: str) -> tuple[Instruction, ...]:
+    """Return the instructions that can refer to an image. It is cached, because rows usually share one Dockerfile."""
     return tuple(
         each
         for each in instructions(text)
@@ -128,9 +130,9 @@ def _naming_images(text: str) -> tuple[Instruction, ...]:
 
 
 def sources(text: str, build_args: Mapping[str, str]) -> Sources:
-    """What FROM, COPY --from and RUN --mount take from outside the file, given these build arguments."""
+    """Return the external images that FROM, COPY --from and RUN --mount use, given these build arguments."""
     reader = _Stages(build_args, escape_of(text))
-    steps = _naming_images(text)
+    steps = _image_instructions(text)
     # COPY may name a stage further down, so every FROM is read first.
     for step in sorted(steps, key=lambda step: step.keyword in ("COPY", "RUN")):
         try:
@@ -143,6 +145,8 @@ def sources(text: str, build_args: Mapping[str, str]) -> Sources:
 
 
 class _Stages:
+    """Follows a Dockerfile's stages, and collects the external images that they use."""
+
     def __init__(self, build_args: Mapping[str, str], escape: str) -> None:
         self.build_args = build_args
         self.escape = escape
@@ -193,7 +197,10 @@ class _Stages:
                     self._use(name, each)
 
     def _use(self, name: str, typed: str) -> bool:
-        """Notes one source, and says whether it is, or is built on, the row's own image."""
+        """Record a reference to a stage or an image.
+
+        Return whether it is, or is built on, the row's torchkiln image.
+        """
         if name.lower() in self.stages:
             return self.stages[name.lower()]
         if name.lower() == OWN_STAGE:

@@ -21,14 +21,21 @@ _FOLDERS, _ANYTHING, _END = "**/", "**", ""
 
 @dataclass(frozen=True)
 class Match:
-    """How far the patterns have come on a path."""
+    """Records how far the patterns have matched a path, so that the paths below it can continue from there."""
 
-    pending: int  # the tokens that may take the next character
-    ended: int  # the ends of the patterns that name the path, or a folder above it
+    pending: int  # a bit for each token that may match the next character
+    ended: int  # a bit for each pattern that matches the path or a folder above it
 
 
 class Patterns:
-    """The last pattern that names a path decides, and one that starts with `!` is an exception."""
+    """Matches paths against Docker's patterns, as in .dockerignore, one name at a time.
+
+    The last matching pattern decides, and one that starts with `!` is an exception.
+
+    Regular expressions would take exponential time on a pattern with many stars. Instead, all patterns run together as
+    one automaton: each token is one bit of an integer, and a bit is set while the path so far can lead up to that
+    token.
+    """
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._positions: dict[str, list[int]] = defaultdict(list)
@@ -47,36 +54,39 @@ class Patterns:
         self._double_stars = self._bits_of([_FOLDERS, _ANYTHING])
         self._stars = self._bits_of([_FOLDERS, _ANYTHING, "*"])
         self._classes = {token: _ranges(token) for token in self._positions if token.startswith("[")}
-        self._takers: dict[str, int] = {}
+        self._tokens_matching: dict[str, int] = {}  # by character
         self.top = Match(self._past_stars(self._bits(starts)), 0)
 
     def enter(self, folder: Match, name: str) -> Match:
-        """The match of one entry of a folder, from which the entries below it can go on."""
+        """Return the match of an entry in a folder, given the match of that folder."""
         pending = folder.pending
         for char in name:
             pending = self._step(pending, char)
         return Match(self._step(pending, "/"), folder.ended | pending & self._ends)
 
-    def names(self, match: Match) -> bool:
+    def matches(self, match: Match) -> bool:
+        """Return whether the last pattern that matches the path is not an exception. Later ones have higher bits."""
         return (match.ended & ~self._exceptions) > (match.ended & self._exceptions)
 
     def may_except_below(self, match: Match) -> bool:
+        """Return whether a `!` pattern could still match a path below this folder."""
         return bool(match.pending & self._exceptions)
 
     def _step(self, pending: int, char: str) -> int:
-        if char not in self._takers:
+        """Return the tokens that are pending after one more character."""
+        if char not in self._tokens_matching:
             wildcards = [_FOLDERS] if char == "/" else ["*", "?"]
             classes = [token for token in self._classes if self._is_in_class(char, token)]
-            self._takers[char] = self._bits_of([f"\\{char}", _ANYTHING, *wildcards, *classes])
+            self._tokens_matching[char] = self._bits_of([f"\\{char}", _ANYTHING, *wildcards, *classes])
         staying = pending & (self._double_stars if char == "/" else self._stars)
-        return staying | self._past_stars((pending & self._takers[char]) << 1)
+        return staying | self._past_stars((pending & self._tokens_matching[char]) << 1)
 
     def _is_in_class(self, char: str, token: str) -> bool:
         is_listed = any(low <= char <= high for low, high in self._classes[token])
         return is_listed != token.startswith("[^")
 
     def _past_stars(self, reached: int) -> int:
-        """A star may match nothing. The addition's carry runs over a whole row of them."""
+        """Add the tokens that are reached when stars match nothing. The addition's carry skips a whole run of stars."""
         return reached | ((self._stars + (reached & self._stars)) ^ self._stars)
 
     def _bits_of(self, tokens: Iterable[str]) -> int:
@@ -90,7 +100,7 @@ class Patterns:
 
 
 def _tokens(pattern: str) -> list[str]:
-    """A plain character comes with a backslash before it."""
+    """Split a pattern into wildcards, character classes and literal characters. A literal starts with a backslash."""
     typed = _TOKEN.findall(posixpath.normpath(pattern.removeprefix("!").strip()).lstrip("/"))
     tokens = []
     for token in typed:

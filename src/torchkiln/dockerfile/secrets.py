@@ -1,4 +1,4 @@
-"""The one reader of `secrets`, which are in the form of buildx's --secret."""
+"""Parses and reads a row's `secrets`, which have the form of buildx's --secret option."""
 
 import csv
 import io
@@ -13,38 +13,38 @@ from torchkiln.row import Row
 from torchkiln.wording import quoted
 
 MAX_BYTES = 500 * 1024  # BuildKit's limit
-SHORTEST_MASKED = 4  # a shorter line would blot out plain words
+SHORTEST_MASKED = 4  # masking a shorter line would hide ordinary words
 
 
 @dataclass(frozen=True)
 class Secret:
-    """With neither `src` nor `env`, the id names a variable if that is set, and else a file."""
+    """Describes one build secret. With neither `src` nor `env`, the id names a variable if that is set, else a file."""
 
     id: str
     src: str = ""
     env: str = ""
 
     def __str__(self) -> str:
-        """What buildx is given, so that it cannot read a secret in another way than torchkiln has."""
+        """Return the value for buildx's --secret, normalised so that buildx reads it exactly as torchkiln did."""
         line = io.StringIO()
         csv.writer(line, lineterminator="").writerow(f"{key}={value}" for key, value in vars(self).items() if value)
         return line.getvalue()
 
     @property
     def file(self) -> str:
-        """Relative to the row's root. As with buildx, `~` is a plain character."""
+        """Return the secret's file, relative to the row's root. As in buildx, `~` is not expanded."""
         return self.src if self.src or self.env else self.id
 
     @property
     def variable(self) -> str:
-        """It wins over the file."""
+        """Return the environment variable that contains the secret, if any. It takes precedence over the file."""
         if not self.src and not self.env and self.id in os.environ:
             return self.id
         return self.env
 
 
 def parse_secret(text: str) -> Secret:
-    """One line of CSV. The last of two equal keys counts. Unlike buildx, this allows spaces around a field."""
+    """Parse a --secret value, which is one line of CSV. Unlike buildx, this allows spaces around a field."""
     form = ConfigError("This is not a secret in buildx's form.", 'Write "id=NAME,src=FILE" or "id=NAME,env=VARIABLE".')
     try:
         fields = next(csv.reader([text], skipinitialspace=True, strict=True))
@@ -65,7 +65,7 @@ def parse_secret(text: str) -> Secret:
 
 
 def secret_files(root: Path, secrets: Iterable[str]) -> list[Path]:
-    """Every file that these may be read from, whichever variables are set."""
+    """Return every existing file that these secrets could be read from, regardless of which variables are set."""
     paths = [root / secret.file for secret in map(parse_secret, secrets) if secret.file]
     return [path for path in paths if os.path.isfile(path)]
 
@@ -76,7 +76,7 @@ def require_secrets(row: Row) -> None:
 
 
 def secret_values(row: Row) -> list[str]:
-    """Each line of the row's secrets, the longest first, to keep out of the output. A missing secret has none."""
+    """Return each line of the row's secrets, the longest first, for masking. Missing secrets are skipped."""
     lines = set()
     for secret in _secrets_of(row):
         with suppress(ConfigError):

@@ -13,12 +13,14 @@ _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?|(?=\})")
 
 
 def split_words(text: str, escape: str = "\\") -> list[str]:
-    """Splits at spaces outside quotes. The words keep their quotes."""
+    """Split the text at spaces outside quotes. The words keep their quotes."""
     escaped = f"{re.escape(escape)}."
     return re.findall(rf"""(?:{escaped}|"(?:{escaped}|[^"{re.escape(escape)}])*"?|'[^']*'?|\S)+""", text)
 
 
 class Variables:
+    """Stores a stage's variables, and expands them in words, including forms such as ${X:-y}."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
         self._expanded = 0
@@ -36,6 +38,7 @@ class Variables:
             raise ConfigError("variables are nested too deeply.") from None
 
     def counted(self, text: str) -> str:
+        """Return the text, after counting it towards the limit on expanded characters."""
         self._expanded += len(text)
         if self._expanded > MAX_EXPANDED:
             raise ConfigError(f"variables expand to more than {MAX_EXPANDED:,} characters.", "Shorten their values.")
@@ -60,7 +63,7 @@ class _Scanner:
         return match[0] if match else None
 
     def until(self, closer: str) -> str:
-        """The expanded text up to `closer`, or to the end if that is empty."""
+        """Return the expanded text up to the character `closer`, or up to the end if `closer` is empty."""
         result = ""
         while (char := self._next()) != closer:
             if not char:
@@ -103,17 +106,18 @@ class _Scanner:
 
 
 def _edited(value: str, operator: str, operand: str) -> str:
-    """${X#prefix}, ${X%suffix} and ${X/old/new}. A doubled operator takes the longest match, or every one."""
+    """Evaluate ${X#prefix}, ${X%suffix} or ${X/old/new}. A doubled operator takes the longest match, or all matches."""
     if max(len(value), len(operand)) > MAX_EDITED:
         raise ConfigError(f"${{...{operator}...}} has a value or a pattern of more than {MAX_EDITED:,} characters.")
-    glob, _, new = operand.partition("/") if operator[0] == "/" else (operand, "", "")
-    pattern = _regex(glob)
     if operator[0] == "/":
-        return pattern.sub(lambda _: new, value, count=0 if operator == "//" else 1)
-    cuts = [
-        (value[:size], value[size:]) if operator[0] == "#" else (value[len(value) - size :], value[: len(value) - size])
-        for size in range(len(value) + 1)
-    ]
+        glob, _, new = operand.partition("/")
+        return _regex(glob).sub(lambda _: new, value, count=0 if operator == "//" else 1)
+    # Each cut is the part to remove and the rest, from the shortest removal to the longest.
+    if operator[0] == "#":
+        cuts = [(value[:index], value[index:]) for index in range(len(value) + 1)]
+    else:
+        cuts = [(value[index:], value[:index]) for index in reversed(range(len(value) + 1))]
+    pattern = _regex(operand)
     rests = [rest for removed, rest in cuts if pattern.fullmatch(removed)] or [value]
     return rests[-1] if len(operator) == 2 else rests[0]
 
@@ -122,6 +126,7 @@ def _regex(glob: str) -> re.Pattern[str]:
     first, *others = (".".join(map(re.escape, piece.split("?"))) for piece in glob.split("*"))
     if not others:
         return re.compile(first)
-    # A piece between two stars takes its first place for good. Trying the others would take exponential time.
+    # A piece between two stars is matched at its first occurrence only, because backtracking would take exponential
+    # time.
     middle = "".join(f"(?=(?P<g{number}>.*?{piece}))(?P=g{number})" for number, piece in enumerate(others[:-1]))
     return re.compile(f"{first}{middle}.*{others[-1]}")

@@ -1,1 +1,1 @@
-"""From a row to its exact packages."""
+"""Resolves a row's requirements to exact packages, and reads and writes its lock file."""

@@ -16,7 +16,10 @@ from torchkiln.wording import listed
 
 
 def audited_lock(row: Row) -> tuple[Lock | None, str]:
-    """Return the row's lock if it is current. Otherwise return None, and what is wrong with a lock that looks so."""
+    """Return the row's lock if it is current. Otherwise return None, and the reason if the row itself is unchanged.
+
+    An older lock that records no pin count or no indexes is verified against the package indexes.
+    """
     lock = current_lock(row)
     if lock is None:
         stale = read_lock(row.lock_file) if row.has_lock else None
@@ -61,7 +64,7 @@ def _project_indexes(row: Row, network: Network, index: Index, name: str) -> Ite
 
 def _lost_pins(lock: Lock, resolver: Resolver) -> str:
     try:
-        lost = resolver.lacking(lock)
+        lost = resolver.missing_packages(lock)
     except ConfigError as error:
         return f"Its pins no longer resolve. {error.message}"
     return f"It has lost {listed(lost)}, which its other packages need." if lost else ""

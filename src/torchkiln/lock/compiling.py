@@ -22,7 +22,7 @@ from torchkiln.lock.uv import run_uv
 from torchkiln.matrix.dependencies.torch_pins import PARTNERS, TRITONS
 from torchkiln.row import Row
 
-GLIBCS = ("2_28", "2_36")  # the first suits every base that torch itself does, and the second is the default base's
+GLIBCS = ("2_28", "2_36")  # the oldest that torch itself supports, and that of the default base image
 _PROJECT = "torchkiln-row"
 
 
@@ -40,11 +40,17 @@ def newest_patch(row: Row) -> str:
     return python if python.count(".") == 2 else f"{python}.99"
 
 
-def name_in(line: str) -> str:
+def package_name(line: str) -> str:
     return canonicalize_name(Requirement(line).name)
 
 
-class Compiler:
+class PipCompile:
+    """Runs `uv pip compile` so that a package which is bound to one index is looked for in no other.
+
+    uv alone does not ensure that: it applies a source only to a direct requirement, and drops it when an override
+    replaces that requirement.
+    """
+
     def __init__(self, row: Row, network: Network, folder: Path, sources: Mapping[str, str]) -> None:
         """Prepare uv for one row. `sources` has the only index that a package may come from, by its name."""
         self._row, self._network, self._folder, self.sources = row, network, folder, dict(sources)
@@ -59,13 +65,13 @@ class Compiler:
         A bound package that is not a direct requirement is first replaced by an empty wheel, so that no other index is
         asked for it. If that wheel is in the result, the package is needed, and becomes a direct requirement.
         """
-        rules: dict[str, list[Requirement]] = {name_in(line): [] for line in overrides}
-        for rule in self._applying(overrides):
-            rules[name_in(str(rule))].append(rule)
+        rules: dict[str, list[Requirement]] = {package_name(line): [] for line in overrides}
+        for rule in self._applicable(overrides):
+            rules[package_name(str(rule))].append(rule)
         excluded = {name for name, own in rules.items() if not own}
-        by_url = {name_in(str(each)) for each in self._applying([*wanted, *constraints, *overrides]) if each.url}
+        by_url = {package_name(str(each)) for each in self._applicable([*wanted, *constraints, *overrides]) if each.url}
         bound = self.sources.keys() - excluded - by_url
-        direct = {name_in(str(each)) for each in self._applying(wanted)}
+        direct = {package_name(str(each)) for each in self._applicable(wanted)}
         added: set[str] = set()
         dropped: set[str] = set()
         while True:
@@ -76,12 +82,12 @@ class Compiler:
                 pins[name], replaced[name] = self._overridden(name, rules[name], constraints, preferred)
             lines = self._resolve(
                 [*wanted, *sorted(added)],
-                [line for line in constraints if name_in(line) not in replaced],
-                [*(line for line in overrides if name_in(line) not in replaced), *replaced.values()],
+                [line for line in constraints if package_name(line) not in replaced],
+                [*(line for line in overrides if package_name(line) not in replaced), *replaced.values()],
                 preferred,
             )
-            resolved = {name_in(line): line for line in lines}
-            # With the real package's own requirements, uv may have taken a release of its parent that does without it.
+            resolved = {package_name(line): line for line in lines}
+            # Given the real package's requirements, uv may have chosen a release of its parent that does not need it.
             unneeded = {name for name in added - dropped if lines.get(resolved[name]) == f"{_PROJECT} (pyproject.toml)"}
             if not (unneeded or absent.intersection(resolved)):
                 return list((resolved | pins).values())
@@ -97,11 +103,14 @@ class Compiler:
         return list(self._resolve(wanted, constraints, (), preferred, "--no-deps", *options))
 
     def files(self, pinned: Sequence[str], *options: str) -> list[dict[str, Any]]:
-        """Return the pins as a pylock.toml has them, for the newest glibc, so with any file that a base may pick."""
+        """Return the pins' entries in pylock.toml form.
+
+        They are for the newest glibc, so they list every usable wheel.
+        """
         text = self._compile(pinned, "2_40", "--no-deps", "--format", "pylock.toml", *options)
         return list(tomli.loads(text)["packages"])
 
-    def _applying(self, lines: Sequence[str]) -> list[Requirement]:
+    def _applicable(self, lines: Sequence[str]) -> list[Requirement]:
         return requirements_on_linux(lines, newest_patch(self._row), architecture=self._row.target.architecture)
 
     def _overridden(
@@ -147,9 +156,11 @@ class Compiler:
         return {pin.strip(): _without_files(users) for pin, _, users in parts}
 
     def _compile(self, wanted: Sequence[str], glibc: str, *options: str) -> str:
-        applying = {name_in(str(each)) for each in self._applying(wanted)}
-        names = set(map(name_in, wanted)) - {name_in(str(each)) for each in self._applying(wanted) if each.url}
-        for name in sorted(names & applying):
+        applicable = {package_name(str(each)) for each in self._applicable(wanted)}
+        names = set(map(package_name, wanted)) - {
+            package_name(str(each)) for each in self._applicable(wanted) if each.url
+        }
+        for name in sorted(names & applicable):
             if self.sources.get(name) == "":
                 raise unusable_source(name, self._row.dependencies.sources[name])
         sources = {name: url for name, url in self.sources.items() if name in names and url}
@@ -164,7 +175,7 @@ class Compiler:
         return self._run(command)
 
     def _run(self, command: list[str]) -> str:
-        """Run uv with the project's options. Its `exclude-newer` must not keep out the row's torch and CUDA wheels."""
+        """Run uv with the project's options, exempting the row's torch and CUDA wheels from its `exclude-newer`."""
         options = self._row.dependencies.uv_options
         while True:
             exemptions = [f"--exclude-newer-package={name}=false" for name in sorted(self._undated)]

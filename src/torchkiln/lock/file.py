@@ -29,7 +29,7 @@ FIRST_LINE = re.compile(r"# torchkiln lock, format (?P<format>\d{1,9})\b(?:, (?P
 SECOND_LINE = re.compile(r"# for (\{.*\})\n")
 SOURCE_LINE = re.compile(r"# Compiled from source, with the pins below, which are not in the image: (\{.*\})(?:\n|\Z)")
 ADVICE = "Restore it from git, or delete it and run `torchkiln lock`."
-ENTRY = re.compile(
+PIN_LINES = re.compile(
     r"\s*(?P<name>[a-z0-9][a-z0-9-]*)(?:==(?P<version>[\w.!+]+)| @ (?P<url>https?://\S+))"
     r"(?P<hashes>(?: \\\n +--hash=sha256:[0-9a-f]{64})+)"
     r"(?:\n +# (?P<size>[0-9]{1,30}) bytes(?:, from the torch index, (?P<variant>\w+))?)?(?:\n|\Z)"
@@ -58,15 +58,15 @@ class Pin:
 
 
 class Source(BaseModel, frozen=True):
-    """A source package, and what it is compiled with."""
+    """Records a source package in a lock: the exact source, and the pins that it is compiled with."""
 
     name: str
     requirement: str  # what the row asked for
     version: str = Field("", pattern=r"^[\w.!+]*$")  # of an sdist from an index
     hash: str = Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")  # an archive's SHA-256, a commit, or a folder's content
     has_cuda_files: bool
-    shaped_by: tuple[str, ...]  # the names of the pins whose release decides what the wheel holds
-    image_pins: tuple[str, ...]  # the names of those that it is compiled with too
+    shaped_by: tuple[str, ...]  # the names of the pins whose release affects the compiled wheel
+    image_pins: tuple[str, ...]  # the names of the image's pins that it is also compiled with
     own_pins: tuple[Pin, ...] = Field((), exclude=True)
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class Source(BaseModel, frozen=True):
 class Lock:
     request: dict[str, Any]  # what the row asked for; the lock is current while that stays the same
     pins: tuple[Pin, ...]
-    # The first line gives the number of pins, so that a lock that was cut off shows it. Early locks lack that.
+    # The first line gives the number of pins, so that a truncated lock is detected. Early locks lack it.
     is_counted: bool = field(default=True, compare=False)
     test_pins: tuple[Pin, ...] = ()  # what `test_packages` need and the image lacks
     sources: tuple[Source, ...] = ()
@@ -108,6 +108,8 @@ class Lock:
 
 @dataclass(frozen=True)
 class Move:
+    """Describes a change of one named value, such as a pin's version. None means that it is absent."""
+
     name: str
     old: str | None
     new: str | None
@@ -122,12 +124,13 @@ def has_toolkit_wheels(row: Row) -> bool:
 
 
 def toolkit_wheels(row: Row) -> str | None:
-    """The requirement that brings the row's nvcc. PyPI has none before CUDA 13."""
+    """Return the requirement that installs the row's nvcc, or None before CUDA 13, for which PyPI has none."""
     is_on_pypi = row.target.has_cuda and int(row.cuda.split(".")[0]) >= 13
     return f"cuda-toolkit[nvcc,cccl,crt,nvvm,curand,profiler]=={row.cuda}.*" if is_on_pypi else None
 
 
 def request_of(row: Row) -> dict[str, Any]:
+    """Return what the row asks for, in the form of a lock's header. A lock is out of date once this changes."""
     others = {key: getattr(row.dependencies, key) for key in OTHER_LISTS}
     sources = {package.name: _source_request(package) for package in row.source_packages}
     return {
@@ -169,7 +172,7 @@ def _source_request(package: SourcePackage) -> dict[str, object]:
 
 
 def read_lock(path: Path) -> Lock | None:
-    """ConfigError unless it is whole, and has what its own header asks for."""
+    """Return the lock in this file, or None if there is no file. Raise ConfigError if it is damaged or incomplete."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -207,7 +210,7 @@ def parse_lock(text: str) -> Lock:
         raise ConfigError(f"is cut off, or has lost a pin: it has {lock.pin_count} of {count}.")
     if count and "#" not in text.rpartition("--hash=")[2]:
         raise ConfigError("is cut off in its last pin.")
-    # Every row has these, and pins are sorted: `wheel` is about the last.
+    # Every row has these. Pins are sorted, so a truncated lock almost always lacks `wheel`.
     for name in ("numpy", "pip", "setuptools", "wheel"):
         if not count and name not in pins:
             raise ConfigError(f"is cut off, or has lost a pin: it has no {name}.")
@@ -224,13 +227,13 @@ def _check_sources(lock: Lock, request: Request) -> None:
     for source in lock.sources:
         asked, names = request.source_packages[source.name], [pin.name for pin in lock.build_pins(source)]
         if (asked.get("package"), asked.get("content", source.hash)) != (source.requirement, source.hash):
-            raise ConfigError(f"has another source of {source.name} than it is for.")
+            raise ConfigError(f"has a different source of {source.name} than its header asks for.")
         if lost := {"torch", *source.image_pins, *source.shaped_by}.difference(names):
             raise ConfigError(f"has lost a pin: it has no {min(lost)} to compile {source.name} with.")
 
 
 def _sections(text: str, position: int) -> tuple[dict[str, Pin], tuple[Source, ...], dict[str, Pin]]:
-    """The pins of the image, the sources, and the pins of the tests."""
+    """Parse the body of a lock into the image's pins, the source packages, and the tests' pins."""
     pins, position = _pins(text, position)
     sources = []
     while line := SOURCE_LINE.match(text, position):
@@ -250,9 +253,9 @@ def _sections(text: str, position: int) -> tuple[dict[str, Pin], tuple[Source, .
 
 
 def _pins(text: str, position: int, taken: Collection[str] = ()) -> tuple[dict[str, Pin], int]:
-    """Those that start at `position`, and where they end."""
+    """Parse consecutive pins from `position`. Return them by name, and the position after the last."""
     pins: dict[str, Pin] = {}
-    while entry := ENTRY.match(text, position):
+    while entry := PIN_LINES.match(text, position):
         name = canonicalize_name(entry["name"])
         if name in pins or name in taken:
             raise ConfigError(f"has two pins of {name}.")
@@ -263,7 +266,7 @@ def _pins(text: str, position: int, taken: Collection[str] = ()) -> tuple[dict[s
 
 
 def current_lock(row: Row) -> Lock | None:
-    """Return the row's lock, unless the row needs none, or it is missing, for another request or wrong."""
+    """Return the row's lock, or None if the row needs none or its lock is missing, out of date or wrong."""
     if not row.has_lock:
         return None
     lock = read_lock(lock_path(row))
@@ -276,7 +279,10 @@ def _is_for(row: Row, lock: Lock) -> bool:
 
 
 def lock_fault(row: Row, lock: Lock) -> str:
-    """Return what is wrong with a lock for the packages that the row asks for, as far as can be told offline."""
+    """Return why a lock cannot be used although the row's request is unchanged, or an empty string.
+
+    It works offline.
+    """
     if not _is_for(row, lock):
         return ""
     if lock.request.get(INDEXES) not in (None, indexes_digest(row)):
@@ -290,7 +296,7 @@ def lock_fault(row: Row, lock: Lock) -> str:
 
 
 def missing_lock(row: Row, fault: str = "") -> ConfigError:
-    """Return the error for a row with no current lock. `fault` says what is wrong with the one that it has."""
+    """Return the error for a row with no current lock. `fault` says what is wrong with its existing lock."""
     lock = read_lock(lock_path(row))
     state = f"is out of date. {fault or lock_fault(row, lock)}".strip() if lock else "is missing."
     return ConfigError(f"locks/{row.id}.txt {state}", f"Run `torchkiln lock --only {row.id}`, and commit it.")

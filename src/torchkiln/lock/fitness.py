@@ -1,4 +1,4 @@
-"""Finds the releases that install in a row and cannot work there. Resolving and reading a lock both ask here."""
+"""Finds releases that would install in a row but not work there. It is used to resolve locks and to check them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -52,7 +52,7 @@ def unfit_pins(row: Row, versions: Mapping[str, str]) -> Iterator[ConfigError]:
 
 
 def _jax_without_cuda(row: Row, cuda: CudaPackages, versions: Mapping[str, str]) -> Iterator[ConfigError]:
-    """Yield an error where jax was asked for with a CUDA extra that its release lacks, which uv only warns of."""
+    """Yield an error if jax was requested with a CUDA extra that its release lacks. uv only warns about that."""
     lines = [line for line in [*row.packages, *row.dependencies.test_packages] if name_of(line) == "jax"]
     asked = requirements_on_linux(lines, str(row.python), architecture=row.target.architecture)
     extras = sorted(extra for each in asked for extra in each.extras if extra.startswith("cuda"))
@@ -109,4 +109,4 @@ def _replace(cuda: CudaPackages, name: str) -> str:
 
 
 def _waiver(check: str) -> str:
-    return f'If it works all the same, set waive = ["{check}"].'
+    return f'If it works anyway, set waive = ["{check}"].'

@@ -1,4 +1,4 @@
-"""Fetches a row's `test_packages` on this machine, as the gate has no network."""
+"""Downloads a row's `test_packages` on this machine, because the gate's containers have no network."""
 
 import os
 import re
@@ -15,12 +15,12 @@ from torchkiln.lock.network import Network, host_network
 from torchkiln.lock.uv import run_uv
 from torchkiln.row import Row, SuiteFile
 
-# As uv starts a script: with this machine's Python, or through sh where that has a long path.
+# Matches the first lines of a script that uv installs: this machine's Python, or an sh wrapper for a long path.
 _SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|.*python.*)\n")
 
 
 def fetch_test_packages(row: Row) -> list[SuiteFile]:
-    """As they are installed for the image's Python, with their programs in bin/."""
+    """Return the files of the test packages, installed for the image's Python, with their programs in bin/."""
     lock = current_lock(row)
     if lock is None:
         raise missing_lock(row)
@@ -36,7 +36,7 @@ def fetch_test_packages(row: Row) -> list[SuiteFile]:
 
 
 def _by_index(row: Row, pins: Sequence[Pin], folder: Path) -> Iterator[tuple[Network, list[Pin]]]:
-    """Yield the pins that each index has the files of, with settings in which uv searches that index first."""
+    """Group the pins by the index that has their files. Yield each group with settings that search that index first."""
     network = host_network(row)
     groups: dict[str | None, list[Pin]] = {}
     with open_index(network, folder) as index:
@@ -48,27 +48,30 @@ def _by_index(row: Row, pins: Sequence[Pin], folder: Path) -> Iterator[tuple[Net
                     raise _not_fetched(row, f"No index that {pin.requirement} may come from has its file.")
             groups.setdefault(url, []).append(pin)
     for url, group in groups.items():
-        yield replace(network, extra_indexes=(url, *network.extra_indexes)) if url else network, group
+        if url:
+            yield replace(network, extra_indexes=(url, *network.extra_indexes)), group
+        else:
+            yield network, group
 
 
 def _install(row: Row, network: Network, folder: Path) -> None:
     command = ["pip", "install", "--target", "packages", "--no-deps", "--require-hashes", "-r", "pins.txt"]
     command += ["--index-strategy", "first-index", "--link-mode", "copy"]
-    said = ""
+    output = ""
     for glibc in GLIBCS:
         try:
             run_uv([*command, *target_options(row, glibc)], network, folder)
             return
         except ConfigError as error:
-            said = error.output
-    raise _not_fetched(row, said)
+            output = error.output
+    raise _not_fetched(row, output)
 
 
-def _not_fetched(row: Row, said: str) -> ConfigError:
+def _not_fetched(row: Row, output: str) -> ConfigError:
     return ConfigError(
         "This row's `test_packages` cannot be fetched as the lock has them.",
         f"Try `torchkiln lock --upgrade --only {row.id}`. One that must be compiled goes in `packages`.",
-        output=said,
+        output=output,
     )
 
 

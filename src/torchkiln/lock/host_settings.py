@@ -42,14 +42,14 @@ class _Pyproject(BaseModel):
 
 
 def _config_folders() -> list[Path]:
-    """From the weakest to the strongest."""
+    """Return the system's and the user's configuration folders, from the lowest precedence to the highest."""
     system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     user = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     return [*map(Path, system), Path.home() / "Library" / "Application Support", Path(user)]
 
 
 def pip_files() -> list[Path]:
-    """From the weakest to the strongest."""
+    """Return the paths of pip's configuration files, from the lowest precedence to the highest."""
     files = [Path("/etc/pip.conf"), *(folder / "pip" / "pip.conf" for folder in _config_folders())]
     files.insert(-1, Path.home() / ".pip" / "pip.conf")
     if venv := os.environ.get("VIRTUAL_ENV"):
@@ -72,7 +72,7 @@ def pip_settings() -> dict[str, str]:
 
 
 def uv_files(root: Path) -> list[Path]:
-    """From the strongest to the weakest."""
+    """Return the paths of uv's configuration files, from the highest precedence to the lowest."""
     files = [root / "uv.toml", root / "pyproject.toml"]
     files += [folder / "uv" / "uv.toml" for folder in [*reversed(_config_folders()), Path("/etc")]]
     if chosen := os.environ.get("UV_CONFIG_FILE"):
@@ -100,7 +100,7 @@ def _uv_settings(file: Path) -> _UvSettings | None:
 
 
 def netrc_logins() -> dict[str, tuple[str, str]]:
-    """The user and the password for each host."""
+    """Return the user name and password for each host in .netrc."""
     try:
         hosts = netrc.netrc(os.environ.get("NETRC") or str(Path.home() / ".netrc")).hosts
     except (OSError, netrc.NetrcParseError, UnicodeError, RuntimeError):  # the last: no home folder

@@ -1,4 +1,4 @@
-"""The client for package indexes. Locking and downloading both use it, so both retry and resume."""
+"""Downloads pages and files from package indexes, with retries and resumption, for both locking and building."""
 
 import hashlib
 import io
@@ -145,7 +145,7 @@ class Index:
                     for chunk in response.iter_content(CHUNK):
                         transfer.append(chunk)
                     return
-            fetch_rest()  # what had arrived was longer than the file
+            fetch_rest()  # the partial download was longer than the file, so start again
 
         retrying(fetch_rest)
         return transfer
@@ -180,7 +180,10 @@ class Index:
         return digest
 
     def metadata(self, url: str, size: int) -> bytes:
-        """Return a wheel's METADATA, or nothing for a large wheel whose index does not serve it apart (PEP 658)."""
+        """Return a wheel's METADATA.
+
+        It is empty for a large wheel whose index does not serve it separately (PEP 658).
+        """
         parts = urlsplit(url)
         try:
             content = self._content(parts._replace(path=f"{parts.path}.metadata").geturl())
@@ -208,7 +211,7 @@ class Index:
         add_secrets(url_secrets(url))  # an index may sign its links
         network, parts = self._network, urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
-        # The rest of the URL may hold a token.
+        # The rest of the URL may contain a token.
         failure = f"this machine could not download {unquote(parts.path.rstrip('/').rpartition('/')[2])} from {host}"
         is_insecure = bool({parts.hostname, host} & set(network.insecure_hosts))
         has_answered = False
@@ -231,7 +234,7 @@ class Index:
                 yield response
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             refusal = NotDownloaded(f"{failure} ({type(error).__name__})")
-            # With no route there is no point in waiting, and in a build the builder gets its turn at once.
+            # A host that cannot be reached is not retried, so that a build falls back to the builder at once.
             if has_answered or isinstance(error, requests.ReadTimeout) or "aborted" in str(error):
                 raise Transient(refusal) from None
             raise refusal from None
@@ -239,7 +242,7 @@ class Index:
 
 @contextmanager
 def open_index(network: Network, folder: Path) -> Iterator[Index]:
-    """Yield a client for work that no builder can take over, so that a failed download is the final error."""
+    """Yield an index client for work that has no fallback. A failed download becomes a MachineError."""
     (folder / "ca.pem").write_text(network.ca_bundle)
     index = Index(network, folder / "ca.pem")
     try:

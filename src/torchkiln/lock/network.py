@@ -1,6 +1,6 @@
-"""The host's and the project's indexes, and the host's logins, proxy and CAs, as uv and a build take them.
+"""Collects the indexes, logins, proxies and CA certificates that uv and a build need from the host and the project.
 
-Local folders and constraints in those settings belong to the host, and are left out.
+Local folders and constraints in the host's settings apply only to the host, and are left out.
 """
 
 import os
@@ -48,7 +48,7 @@ class Network:
 
     @property
     def pip_conf(self) -> str:
-        """For a `pip install` in the user's own Dockerfile."""
+        """Return a pip.conf with these settings, for a `pip install` in the user's own Dockerfile."""
         settings = {
             "index-url": self.index,
             "extra-index-url": " ".join(self.extra_indexes),
@@ -63,7 +63,7 @@ class Network:
         return [*indexes, self.apt_mirror, *self.proxies.values()]
 
     def login_for(self, url: str) -> tuple[str, str] | None:
-        """The URL's own, or that of the nearest index on its host: each project there may have a token of its own."""
+        """Return the login in the URL, or else that of the index on the same host with the most similar path."""
         wanted = urlsplit(url)
         origin = wanted.scheme, wanted.hostname, wanted.port
         known = map(urlsplit, filter(is_valid_url, [url, *self.urls]))
@@ -91,7 +91,7 @@ def host_network(row: Row) -> Network:
         ca_bundle=ca_bundle(pip.get("cert")),
         proxies={name: os.environ[name] for name in PROXY_VARIABLES if os.environ.get(name)},
     )
-    for url in network.urls:  # as they are now, and with the logins that were just added
+    for url in network.urls:  # register the final URLs, which include the logins that were just added
         add_index_secrets(url)
     return network
 
@@ -125,7 +125,7 @@ class _Indexes:
         if pip_extras and not self.extras and not own:
             self.extras, self.strategy = pip_extras, "unsafe-best-match"  # what pip does with several indexes
         elif pip_extras and all(index in own or index.default for index in searched):
-            # uv knows nothing of pip's indexes, so they must not get ahead of the project's.
+            # uv ignores pip's indexes, so they must come after the project's.
             own_default = [self.default] if any(index.default for index in own) else []
             self.extras = list(dict.fromkeys([*self.extras, *own_default, *pip_extras]))
 
@@ -200,7 +200,7 @@ def _in_uv_settings(root: Path) -> list[ProjectIndex]:
 
 
 def _with_login(url: str, index_name: str = "") -> str:
-    """Adds the login that uv's variables or .netrc hold for this URL. Logins for other hosts stay on the host."""
+    """Return the URL with the login that uv's variables or .netrc have for it, if it has none of its own."""
     if not is_valid_url(url):
         return url
     parts = urlsplit(url)

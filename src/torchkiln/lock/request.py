@@ -16,15 +16,17 @@ from torchkiln.matrix.requirements import MAX_LENGTH, name_of
 from torchkiln.target import AMD64, ARCHITECTURES, NO_CUDA, Architecture
 from torchkiln.wording import quoted
 
-# The header has no patch number of Python, and only uv knows what it took the others to be.
-_UNSURE_MARKER = re.compile(r"python_full_version|implementation_version|platform_release|platform_version|extra")
-# Of `Dependencies`. A header has each only where the row does.
+# Markers that cannot be evaluated from the header, which lacks Python's patch number and uv's other assumptions.
+_UNKNOWN_MARKER = re.compile(r"python_full_version|implementation_version|platform_release|platform_version|extra")
+# Fields of `Dependencies`. A header has each only if it is not empty.
 OTHER_LISTS = ("constraints", "overrides", "preferred", "test_packages", "test_preferred")
-# Of a wheel of torch that bundles CUDA's libraries. They have over 2 GB, and those for the CPU about 100 MB.
+# In bytes. A torch wheel that bundles CUDA's libraries has over 2 GB, and one for the CPU about 100 MB.
 _SMALLEST_WITH_CUDA = 1_000_000_000
 
 
 class Request(BaseModel):
+    """Describes what a lock's header says that its row asked for, and checks that the lock's pins provide it."""
+
     model_config = ConfigDict(extra="allow", frozen=True)
 
     cuda: str = Field(pattern=r"^(cpu|[0-9]{1,2}\.[0-9]{1,3})$")
@@ -41,7 +43,10 @@ class Request(BaseModel):
         return ARCHITECTURES[self.platform]
 
     def check_packages(self, versions: Mapping[str, str]) -> None:
-        """`versions` has the version or the URL of each pin."""
+        """Raise ConfigError unless each requested package has a matching pin.
+
+        `versions` has each pin's version or URL.
+        """
         wanted = requirements_on_linux(
             [f"torch=={self.torch}", *self.packages], self.python, architecture=self.architecture
         )
@@ -51,7 +56,7 @@ class Request(BaseModel):
             raise ConfigError("is cut off, or has lost a pin: it has no torch.")
         for each in wanted:
             name = canonicalize_name(each.name)
-            if name in overridden or _UNSURE_MARKER.search(str(each.marker)):
+            if name in overridden or _UNKNOWN_MARKER.search(str(each.marker)):
                 continue
             if name not in versions:
                 raise ConfigError(f"is cut off, or has lost a pin: it has no {name}.")
@@ -59,7 +64,10 @@ class Request(BaseModel):
                 raise ConfigError(f"has {name} {quoted(versions[name])}, and is for {quoted(str(each))}.")
 
     def check_build(self, version: str, variant: str | None) -> None:
-        """That of torch, which `variant` names if it comes from the torch index."""
+        """Raise ConfigError if the pinned torch is for another CUDA.
+
+        `variant` is its folder in the torch index, if any.
+        """
         if "://" in version:
             return
         builds = {*re.findall(r"\+(cpu|cu[0-9]+)", version), *filter(None, [variant])}
@@ -70,7 +78,10 @@ class Request(BaseModel):
             raise ConfigError(f"has torch's build for {min(others)}, and is for {compat.variant(self.cuda)}.")
 
     def check_has_cuda(self, version: str, size: int, names: Collection[str]) -> None:
-        """PyTorch's index keeps the CPU's aarch64 wheels in its CUDA folders too, under names that do not say so."""
+        """Raise ConfigError if a CUDA row on arm64 pins a CPU-only torch.
+
+        PyTorch's index also lists the CPU's aarch64 wheels in its CUDA folders, under names that do not show it.
+        """
         if self.architecture == AMD64 or self.cuda == NO_CUDA or "://" in version or "+cu" in version:
             return
         if size < _SMALLEST_WITH_CUDA and not any(name.startswith("nvidia-cudnn") for name in names):

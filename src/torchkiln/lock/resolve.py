@@ -23,7 +23,7 @@ from torchkiln.wording import listed
 
 
 def write_lock(row: Row, *, upgrade: bool = False) -> Lock:
-    """Resolves the row. Without `upgrade`, it moves as few pins as it can."""
+    """Resolve the row and write its lock. Without `upgrade`, existing pins are kept where possible."""
     earlier = None if upgrade else read_lock(lock_path(row)) or _neighbouring_lock(row)
     network = host_network(row)
     check_indexes(row.dependencies, network)
@@ -41,12 +41,13 @@ def write_lock(row: Row, *, upgrade: bool = False) -> Lock:
             if limits:  # uv says that "you require" them
                 error.hint += f"\ntorchkiln adds {listed(limits)}, which torch {row.torch} needs and does not declare."
             for package, lines in needs.items():
-                error.hint += f"\n{package} needs {listed(lines)}, unless its entry has `requires`." if lines else ""
+                if lines:
+                    error.hint += f"\n{package} needs {listed(lines)}, unless its entry has `requires`."
             raise
         sources = tuple(lock_source(new_resolver(), each, pins) for each in found)
         lock = Lock(request_of(row), pins, test_pins=resolver.test_pins(pins), sources=sources)
     try:
-        parse_lock(str(lock))  # or every later run would refuse it
+        parse_lock(str(lock))  # never write a lock that later runs would refuse
     except ConfigError as error:
         advice = "Check `packages`, `torch_index` and the indexes in your pip or uv settings."
         raise ConfigError(f"The new lock {error.message}", advice) from None
@@ -55,7 +56,7 @@ def write_lock(row: Row, *, upgrade: bool = False) -> Lock:
 
 
 def newest_torch(row: Row) -> str | None:
-    """The newest release on the row's usual index, for a recent Python. None if the index does not say."""
+    """Return the newest torch release on the row's default index, or None if the index cannot be queried."""
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as name, suppress(KilnError):
         Path(name, "torch.in").write_text("torch")
         python = compat.releases()[compat.newest_release()].newest_python
@@ -68,7 +69,7 @@ def newest_torch(row: Row) -> str | None:
 
 
 def _neighbouring_lock(row: Row) -> Lock | None:
-    """A new row starts from the pins of a row like it, so that the two share layers, or at least versions."""
+    """Return the lock of the most similar row. A new row starts from its pins, so that the two can share layers."""
     request, alike, same = request_of(row), [], {}
     for path in [*map(lock_path, row.siblings), *sorted(lock_path(row).parent.glob("*.txt"))]:
         with suppress(ConfigError):
@@ -77,9 +78,9 @@ def _neighbouring_lock(row: Row) -> Lock | None:
                 alike.append(lock)
             if lock and lock.request == request:
                 same[path.stem] = lock
-    if same:  # the row may only have a new id. It must then keep its pins, or a hold on them would end.
+    if same:  # the row may only have been renamed. It must keep its pins, or a rollback's hold on them would end.
         return same[get_close_matches(row.id, same, n=1, cutoff=0)[0]]
-    # With the same sources and compiler, they share the compiled wheels too.
+    # Rows with the same sources and the same torch can also share compiled wheels.
     asked = {package.requirement for package in row.source_packages}
 
     def wheels_in_common(lock: Lock) -> tuple[int, bool]:

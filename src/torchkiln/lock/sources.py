@@ -26,7 +26,7 @@ def check_indexes(asked: Dependencies, network: Network) -> None:
     for url, why in asked.indexes.items():
         add_index_secrets(url)
         if not is_valid_url(url):
-            raise ConfigError(f"The index {quoted(url)} is no http or https URL, and {why}.", _OWN_DOCKERFILE)
+            raise ConfigError(f"The index {quoted(url)} is not an http or https URL, and {why}.", _OWN_DOCKERFILE)
         if url in flat:
             raise ConfigError(f"The index {quoted(url)} is a flat list of files, and {why}.", _OWN_DOCKERFILE)
         if place_of(url) not in map(place_of, known):
@@ -61,13 +61,17 @@ def with_located_pins(asked: Dependencies, network: Network, index: Index) -> Ne
 
 
 def allowed_files(asked: Dependencies, network: Network, pin: Pin, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Return those of a pin's files that the project's lock has too, or all if it has none. They are by hash."""
+    """Return the sizes, by hash, of a pin's files that the project's lock allows.
+
+    With no such lock, all are allowed.
+    """
     hashes = None if pin.variant else hashes_of(asked.hashes, pin.requirement)
     if hashes is None and hashes_of(asked.other_hashes, pin.requirement) and pin.name not in network.sources:
         return {}
     return {digest: size for digest, size in sizes.items() if hashes is None or digest in hashes}
 
 
-def other_files(pin: Pin) -> ConfigError:
+def wrong_files_error(pin: Pin) -> ConfigError:
+    """Return the error for a pin whose files on the index are not the ones in the project's lock."""
     message = f"This machine's index has other files for {pin.requirement} than the project's lock does."
     return ConfigError(message, f"It may be another package of that name. Find the index that the lock used. {_ADVICE}")

@@ -41,12 +41,12 @@ BUILD_FAILED = re.compile(r"Failed to (?:download and )?build `([^`\s]+)")
 
 
 class Conflict(ConfigError):
-    """Each package exists, and no set of their releases suits them all."""
+    """Every package exists, but their requirements cannot all be satisfied together."""
 
 
 @cache
 def default_index() -> str:
-    """The one that uv takes, and so a lock, where no setting names any."""
+    """Return the URL of the index that uv uses when no setting names one."""
     command = [uv.find_uv_bin(), "pip", "compile", "-", "--emit-index-url", "--no-header", "--python", sys.executable]
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     options = ["--no-config", "--no-cache", "--offline"]
@@ -55,7 +55,10 @@ def default_index() -> str:
 
 
 def run_uv(arguments: list[str], network: Network, folder: Path) -> str:
-    """uv's standard output. ConfigError if it could ask the indexes and still failed."""
+    """Run uv and return its standard output.
+
+    Raise MachineError if an index is unreachable or the disk is full, and ConfigError for any other failure.
+    """
     if not all(map(is_valid_url, filter(None, [network.index, *network.extra_indexes]))):
         advice = "In a login, percent-encode characters such as / ? # and [, or move the login to .netrc."
         raise ConfigError("An index in your pip or uv settings is not a valid URL.", advice)
@@ -67,46 +70,51 @@ def run_uv(arguments: list[str], network: Network, folder: Path) -> str:
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode == 0:
         return done.stdout
-    said = re.sub(r"(?m)^warning: The requested Python version.*\n", "", done.stderr).strip()
-    if is_disk_full(said):
+    output = re.sub(r"(?m)^warning: The requested Python version.*\n", "", done.stderr).strip()
+    if is_disk_full(output):
         raise MachineError("This machine's disk is full.", "Free some, for instance with `uv cache clean`.")
-    if UNREACHABLE.search(" ".join(said.split())):
-        raise MachineError("A package index did not answer, or refused the login.", INDEX_ADVICE, output=said)
-    raise _explained(said)
+    if UNREACHABLE.search(" ".join(output.split())):
+        raise MachineError("A package index did not answer, or refused the login.", INDEX_ADVICE, output=output)
+    raise _explained(output)
 
 
-def _explained(said: str) -> ConfigError:
-    flat = " ".join(said.split())
+def _explained(output: str) -> ConfigError:
+    flat = " ".join(output.split())
     other_index = "If another index has it, add that to your pip or uv settings, as with UV_INDEX."
     if found := INVALID_OPTION.search(flat):
         return ConfigError(
-            f"uv does not accept the value of {found[1]}.", "Correct it in your uv settings.", output=said
+            f"uv does not accept the value of {found[1]}.", "Correct it in your uv settings.", output=output
         )
     if found := NO_SUCH_PACKAGE.search(flat):
-        return ConfigError(f"The index has no package {found[1]}.", f"Check its spelling. {other_index}", output=said)
+        return ConfigError(f"The index has no package {found[1]}.", f"Check its spelling. {other_index}", output=output)
     if found := BUILD_FAILED.search(flat):
         advice = (
             "Name a release that has a wheel for the row's Python, or a wheel's URL.\n"
             f'If it must be compiled against torch, write: source_packages = ["{found[1]}"]'
         )
-        return ConfigError(f"{found[1]} has no wheel for this row, and its source does not build.", advice, output=said)
+        return ConfigError(
+            f"{found[1]} has no wheel for this row, and its source does not build.", advice, output=output
+        )
     if OTHER_PYTHON.search(flat):
         advice = "Set another `python`, or allow another release of it."
-        return ConfigError("A package does not support this row's Python.", advice, output=said)
+        return ConfigError("A package does not support this row's Python.", advice, output=output)
     if found := NO_WHEEL.search(flat):
         advice = "Set another `python`, or allow another release. Give one for another system a marker."
-        return ConfigError(f"{found[1]} has no wheel for this row's Python on Linux.", advice, output=said)
-    # uv also lists the releases that there are on its way to a true conflict, which then takes several steps.
+        return ConfigError(f"{found[1]} has no wheel for this row's Python on Linux.", advice, output=output)
+    # uv also lists the available releases when it explains a real conflict, but that takes several "because" steps.
     if (found := NO_SUCH_RELEASE.search(flat)) and flat.lower().count("because") == 1:
         name = next(filter(None, found.groups())).partition("=")[0]
         advice = f"Check its version. {other_index}"
-        return ConfigError(f"The index has no such release of {name}.", advice, output=said)
+        return ConfigError(f"The index has no such release of {name}.", advice, output=output)
     advice = "Loosen or change one of the versions that uv names, in `packages`, `requirements` or `constraints`."
-    return Conflict("This row's packages cannot be installed together.", advice, output=said)
+    return Conflict("This row's packages cannot be installed together.", advice, output=output)
 
 
 def uv_for_images(network: Network, architecture: Architecture) -> Path:
-    """A uv that runs in a build for that architecture, whatever the host is."""
+    """Return a Linux uv binary for this architecture, for use inside a build.
+
+    It is downloaded if the host's differs.
+    """
     if sys.platform == "linux" and platform.machine() == architecture.uname:
         return Path(uv.find_uv_bin())
     target = state_dir("uv", f"{version('uv')}-{architecture.name}")

@@ -1,4 +1,4 @@
-"""versions.toml and its rows. Nothing here needs an engine or a network."""
+"""Reads versions.toml into rows. Nothing here needs a Docker engine or a network."""
 
 from torchkiln.matrix.claims import claims_from
 from torchkiln.matrix.ids import select, session_of

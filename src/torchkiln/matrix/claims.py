@@ -1,4 +1,4 @@
-"""Claims from the flags of `check`, read as the same keys are in versions.toml."""
+"""Reads the flags of `check` into claims, with the same rules as the keys of versions.toml."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -22,7 +22,10 @@ def claims_from(
     waive: Iterable[str] = (),
     platform: str | None = None,
 ) -> Claims:
-    """No pair is refused: the image exists already, and the gate judges it."""
+    """Return the claims that these flags make.
+
+    Combinations of CUDA and torch are not validated, because the image already exists and the gate checks it.
+    """
     mistakes = Mistakes("")
 
     def one(flag: str, read: Callable[[str], _Value], typed: str | None) -> _Value | None:

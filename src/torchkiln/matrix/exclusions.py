@@ -10,7 +10,10 @@ from torchkiln.matrix.platforms import platform
 
 
 class Exclusions:
-    """A set of entries is a number, with one bit for each."""
+    """Indexes the entries of `exclude` by value, so that a row is not compared with every entry.
+
+    A set of entries is stored as an integer with one bit for each entry.
+    """
 
     def __init__(self, entries: Sequence[Mapping[str, Sequence[str]]]) -> None:
         self._all = (1 << len(entries)) - 1
@@ -25,19 +28,23 @@ class Exclusions:
                     self._listing_longer[axis, _shorter(axis, value)] |= 1 << number
 
     def within(self, axes: Collection[str]) -> int:
-        """The entries that name no other axes than these."""
+        """Return the set of entries that use only these axes."""
         entries = self._all
         for axis in self._naming.keys() - axes:
             entries &= ~self._naming[axis]
         return entries
 
     def match(self, entries: int, point: Mapping[str, str | None]) -> bool:
+        """Return whether one of these entries matches the point on every axis that the entry names."""
         for axis, value in point.items():
             entries &= ~self._naming.get(axis, 0) | self._matching(axis, value)
         return bool(entries)
 
     def _matching(self, axis: str, value: str | None) -> int:
-        """A patch number or a local part counts only where both sides have one: 11.7 is 11.7.1, and not 11.70."""
+        """Return the entries that list this value.
+
+        A patch number or a local part is compared only if both sides have one, so 11.7 matches 11.7.1 but not 11.70.
+        """
         if value is None:
             return 0
         return (
@@ -49,7 +56,7 @@ class Exclusions:
 
 def _shorter(axis: str, value: str) -> str:
     if axis == "platform":
-        with suppress(ConfigError):  # a var of that name may hold anything
+        with suppress(ConfigError):  # a user's var named "platform" may have any value
             return platform(value)
     if axis == "torch":
         return value.partition("+")[0]

@@ -15,7 +15,7 @@ from torchkiln.target import AMD64, ARCHITECTURES, Architecture
 
 @dataclass(frozen=True)
 class Point:
-    """One value of each axis, as the user wrote it."""
+    """Gives one value for each axis of a table, as the user wrote it. Each point becomes one row."""
 
     cuda: str
     torch: str | None
@@ -25,14 +25,14 @@ class Point:
     architecture: Architecture = AMD64
 
     @property
-    def usual_python(self) -> str | None:
-        """The point's own Python, or else the one that is fixed for its release."""
+    def effective_python(self) -> str | None:
+        """Return the point's Python, or else the default Python of its torch release."""
         release = compat.release(self.torch) if self.torch else None
         return self.python or (release.default_python if release else None)
 
 
 def size(table: Table) -> int:
-    """How many points there are before exclusions, without making any."""
+    """Return the number of points in a table before exclusions, without creating them."""
     torches = sum(1 if flavor == "manylinux" else len(table.torch) or 1 for flavor in table.flavor)
     return torches * math.prod(
         len(axis) or 1 for axis in (table.cuda, table.python, table.platform, *table.vars.values())
@@ -40,6 +40,7 @@ def size(table: Table) -> int:
 
 
 def points(table: Table, exclusions: Exclusions) -> Iterator[Point]:
+    """Yield each combination of a table's lists that is not excluded."""
     entries = exclusions.within({*templates.AXES, "platform", *table.vars})
     names = sorted(table.vars)
     with_torch = [
@@ -54,6 +55,6 @@ def points(table: Table, exclusions: Exclusions) -> Iterator[Point]:
         table.platform or [AMD64.platform],
     ):
         point = Point(cuda, torch, python, flavor, dict(zip(names, chosen, strict=True)), ARCHITECTURES[platform])
-        axes = {"cuda": cuda, "torch": torch, "python": point.usual_python, "flavor": flavor, "platform": platform}
+        axes = {"cuda": cuda, "torch": torch, "python": point.effective_python, "flavor": flavor, "platform": platform}
         if not exclusions.match(entries, {**axes, **point.vars}):
             yield point

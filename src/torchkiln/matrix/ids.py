@@ -1,4 +1,4 @@
-"""A row's id, its nox session, and `--only`."""
+"""Validates row ids, names their nox sessions, and selects rows for `--only`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from torchkiln.wording import did_you_mean, quoted
 
 
 def row_id(text: str) -> str:
-    """An id names a lock file and a CI job."""
+    """Return the text if it is a valid row id, which must be usable as the name of a lock file and of a CI job."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,199}", text, re.ASCII):
         raise ConfigError(
             f"{quoted(text)} cannot be a row's id.",
@@ -22,7 +22,7 @@ def row_id(text: str) -> str:
 
 
 def session_of(row: Row) -> tuple[str, str]:
-    """The row's nox session, and its parameter there."""
+    """Return the name of the row's nox session, and the row's parameter id in that session."""
     cuda, parts = row.target.id_part, row.id.split("-")
     if cuda in parts:
         parts.remove(cuda)
@@ -30,7 +30,7 @@ def session_of(row: Row) -> tuple[str, str]:
 
 
 def select(rows: Iterable[Row], patterns: str | Iterable[str]) -> list[Row]:
-    """The rows that match any pattern, in the file's order. Every pattern must match."""
+    """Return the rows that match any pattern, in the file's order. Raise ConfigError if a pattern matches none."""
     rows = list(rows)
     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
     chosen = {row.id for pattern in patterns for row in _matching(rows, pattern)}
@@ -39,7 +39,7 @@ def select(rows: Iterable[Row], patterns: str | Iterable[str]) -> list[Row]:
 
 def _matching(rows: Sequence[Row], typed: str) -> list[Row]:
     pattern = typed.strip().lower()
-    # An id means its own row alone, though it may also be the start of the devel row's id.
+    # An exact id selects only its own row, though it may also be the start of a devel row's id.
     found = [row for row in rows if row.id.lower() == pattern] or [
         row
         for row in rows
@@ -57,6 +57,6 @@ def _matching(rows: Sequence[Row], typed: str) -> list[Row]:
 
 
 def _parts(row: Row) -> set[str]:
-    """The parts of the id, and those that a `name` or a default left out of it."""
+    """Return the words that select a row: the parts of its id, and its CUDA, torch, flavor and architecture."""
     parts = {*row.id.lower().split("-"), row.target.id_part, row.flavor, f"torch{row.torch}" if row.torch else ""}
     return {*parts, row.target.architecture.name} - {""}

@@ -10,7 +10,7 @@ from torchkiln.row import User
 from torchkiln.wording import quoted
 
 USUAL_ID = 1000
-_LARGEST_ID = 2**31 - 1  # that Docker and Kubernetes take
+_LARGEST_ID = 2**31 - 1  # the largest that Docker and Kubernetes accept
 _USER_FORMS = 'Write "app", 1234, "1234:100", or { name = "app", uid = 1234, gid = 100 }.'
 _OURS = "io.torchkiln."
 
@@ -29,7 +29,7 @@ def user(value: object) -> User:
 
 
 def _user_parts(typed: str) -> dict[str, str]:
-    """As Docker's USER has it."""
+    """Split "user" or "user:group", the form of Docker's USER, into a name or uid and a gid."""
     who, _, group = (part.strip() for part in typed.partition(":"))
     parts = {"uid" if who.isdecimal() else "name": who}
     if group.isdecimal():
@@ -49,7 +49,7 @@ def _id(value: object) -> int:
 def workdir(value: object) -> str:
     path = values.text(value)
     if not path.startswith("/") or "$" in path:
-        raise ConfigError(f"{quoted(path)} is not a whole path in the image.", 'Write it out, as in "/workspace".')
+        raise ConfigError(f"{quoted(path)} is not a literal absolute path.", 'Write it out, as in "/workspace".')
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
@@ -63,7 +63,7 @@ def label_name(value: object) -> str:
 
 
 def dotted_names(table: object) -> object:
-    """TOML reads com.acme.team = "x" as tables within tables, unless the name is in quotes."""
+    """Flatten nested tables into dotted names, because TOML reads an unquoted com.acme.team = "x" as nested tables."""
     if not isinstance(table, dict):
         return table
     flat = {}
@@ -79,7 +79,7 @@ def dotted_names(table: object) -> object:
 
 
 def arguments(value: object) -> tuple[str, ...]:
-    """A program and its arguments. Text is split into words as a shell would, but no shell runs it."""
+    """Return a program and its arguments. A string is split into words as a shell would, but no shell runs it."""
     if isinstance(value, list):
         # A word may be a script of several lines.
         return tuple(

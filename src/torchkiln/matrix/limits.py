@@ -17,7 +17,7 @@ _STAMP_LENGTH = 64
 
 
 class Totals:
-    """Of all rows together, before `exclude`. Past a limit, the file is refused at once."""
+    """Adds up the size of all rows before they are created, and refuses a file that exceeds a limit."""
 
     def __init__(self, mistakes: Mistakes) -> None:
         self.mistakes = mistakes

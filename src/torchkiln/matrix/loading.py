@@ -1,4 +1,4 @@
-"""From versions.toml to its rows, or to one error that lists every mistake."""
+"""Loads versions.toml into rows, and runs the checks that compare rows. All mistakes are reported in one error."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ from torchkiln.matrix.project import Project
 from torchkiln.matrix.row_factory import RowFactory
 from torchkiln.matrix.schema import Table
 from torchkiln.matrix.suite import with_test_pins
-from torchkiln.matrix.tables import Entry, read_tables
+from torchkiln.matrix.tables import ParsedTable, read_tables
 from torchkiln.matrix.toml import read_toml
 from torchkiln.oci import references
 from torchkiln.reading import find
@@ -29,11 +29,11 @@ from torchkiln.runners.table import RUNNERS
 from torchkiln.target import AMD64
 from torchkiln.wording import listed
 
-# Without a sound value for each of these, a table's rows would only give false alarms.
+# If one of these keys has a mistake, the table's rows are not made, as they would only cause false errors.
 _AXIS_KEYS = frozenset({"cuda", "torch", "python", "flavor", "platform", "vars", "exclude"})
 _NO_BASE = "without `FROM torchkiln`, the Dockerfile makes the whole image"
-# Keys that only some rows can use: which rows those are, and why not the others.
-_LIMITED_KEYS: dict[tuple[str, ...], tuple[Callable[[Row], bool], str]] = {
+# For the keys that only some rows can use: a test for those rows, and the reason why the others cannot.
+_CONDITIONAL_KEYS: dict[tuple[str, ...], tuple[Callable[[Row], bool], str]] = {
     ("torch",): (lambda row: row.flavor != "manylinux", "a manylinux image has no torch"),
     ("packages", "requirements", "extras", "groups", "leave_out", "constraints", "test_packages", "source_packages"): (
         lambda row: row.has_lock,
@@ -49,13 +49,13 @@ _LIMITED_KEYS: dict[tuple[str, ...], tuple[Callable[[Row], bool], str]] = {
     ("context", "build_args", "secrets"): (lambda row: row.dockerfile is not None, "the table has no dockerfile"),
     ("target_gpus", "oldest_driver"): (lambda row: row.target.has_cuda, "a cpu image uses no GPU"),
 }
-# Even as a default. Else an image would run as root, or a test lack its tools, with no word of why.
+# These are refused even as unused defaults. Otherwise an image would silently run as root, or a test lack its tools.
 _MUST_TAKE_EFFECT = frozenset({"user", "workdir", "entrypoint", "cmd", "test_files", "test_packages"})
 
 
 @dataclass(frozen=True)
 class _PlacedRow:
-    """A row, and where in the file it comes from."""
+    """Pairs a row with the place in the file that it comes from, for error messages."""
 
     row: Row
     place: str
@@ -69,21 +69,21 @@ class _PlacedRow:
 
 
 def load(path: str | os.PathLike[str]) -> list[Row]:
-    """The rows of a versions.toml, in the file's order, with the TORCHKILN_* variables applied."""
+    """Return the rows of a versions.toml in the file's order, with the TORCHKILN_* variables applied."""
     path = Path(path)
     if not os.path.lexists(path):
         raise ConfigError(f"There is no {path}.", "Run `torchkiln init` to write one, or name yours with --file.")
     mistakes = Mistakes(path.name)
     totals = Totals(mistakes)
-    entries = read_tables(read_toml(path), mistakes, totals)
+    parsed_tables = read_tables(read_toml(path), mistakes, totals)
 
-    secrets = dict.fromkeys(secret for entry in entries for secret in _secrets_of(entry.table, path.parent))
-    used = {platform for entry in entries for platform in entry.table.platform or [AMD64.platform]}
+    secrets = dict.fromkeys(secret for parsed in parsed_tables for secret in _secrets_of(parsed.table, path.parent))
+    used = {platform for parsed in parsed_tables for platform in parsed.table.platform or [AMD64.platform]}
     project = Project(path, tuple(secrets), used)
-    for entry in entries:
-        _add_requirements(project, entry.table, totals)
-    placed = [each for entry in entries for each in _rows_of(project, entry, mistakes)]
-    _check_unused_defaults(entries, placed, mistakes)
+    for parsed in parsed_tables:
+        _add_requirements(project, parsed.table, totals)
+    placed = [each for parsed in parsed_tables for each in _rows_of(project, parsed, mistakes)]
+    _check_unused_defaults(parsed_tables, placed, mistakes)
     _check_ids(placed, mistakes)
     _check_tags(placed, mistakes)
     _check_staging(placed, mistakes)
@@ -95,7 +95,7 @@ def load(path: str | os.PathLike[str]) -> list[Row]:
 
 
 def _secrets_of(table: Table, root: Path) -> list[str]:
-    """No build may copy the signing key either. A machine that only builds need not have it."""
+    """Return the table's secrets and its signing key file, none of which a build may copy. The key may be absent."""
     secrets = list(table.secrets)
     if table.sign and table.sign.file:
         with suppress(ConfigError):
@@ -111,53 +111,56 @@ def _add_requirements(project: Project, table: Table, totals: Totals) -> None:
         totals.add(values=rows * (len(found) + len(declared.mistakes)), characters=rows * sum(map(len, found)))
 
 
-def _rows_of(project: Project, entry: Entry, mistakes: Mistakes) -> list[_PlacedRow]:
-    table = entry.table
+def _rows_of(project: Project, parsed: ParsedTable, mistakes: Mistakes) -> list[_PlacedRow]:
+    table = parsed.table
     required = {"cuda": 'cuda = "11.7"'}
-    if set(table.flavor) != {"manylinux"} and "flavor" not in entry.broken:
+    if set(table.flavor) != {"manylinux"} and "flavor" not in parsed.broken:
         required["torch"] = 'torch = "2.0.0"'
-    missing = [key for key in required if not getattr(table, key) and key not in entry.broken]
+    missing = [key for key in required if not getattr(table, key) and key not in parsed.broken]
     for key in missing:
         hint = f"Set it in this table or at the top of the file, as in {required[key]}."
-        mistakes.add(ConfigError(f"{key} is missing.", hint), entry.place)
-    if missing or entry.broken & _AXIS_KEYS:
+        mistakes.add(ConfigError(f"{key} is missing.", hint), parsed.place)
+    if missing or parsed.broken & _AXIS_KEYS:
         return []
 
     placed = []
     for point in expansion.points(table, project.exclusions(table)):
-        factory = RowFactory(project, entry, point, mistakes)
-        placed.append(_PlacedRow(factory.row(), entry.place, point, factory.broken))
+        factory = RowFactory(project, parsed, point, mistakes)
+        placed.append(_PlacedRow(factory.row(), parsed.place, point, factory.broken))
     if placed and not any(each.broken for each in placed):
-        _check_unused_keys(entry, [each.row for each in placed], mistakes)
-        _check_runners(entry, [each.row for each in placed], mistakes)
+        _check_unused_keys(parsed, [each.row for each in placed], mistakes)
+        _check_runners(parsed, [each.row for each in placed], mistakes)
     return placed
 
 
-def _check_unused_keys(entry: Entry, rows: Sequence[Row], mistakes: Mistakes) -> None:
-    """A default may pass some rows by. A table's own key that none of its rows can use is a misunderstanding."""
-    for keys, (uses, reason) in _LIMITED_KEYS.items():
+def _check_unused_keys(parsed: ParsedTable, rows: Sequence[Row], mistakes: Mistakes) -> None:
+    """Report each key that a table sets itself and that none of its rows can use."""
+    for keys, (uses, reason) in _CONDITIONAL_KEYS.items():
         for key in keys:
-            if key in entry.own_keys and getattr(entry.table, key) and not any(map(uses, rows)):
-                mistakes.add(ConfigError(f"It would have no effect: {reason}.", "Leave it out."), entry.place, key)
+            if key in parsed.own_keys and getattr(parsed.table, key) and not any(map(uses, rows)):
+                mistakes.add(ConfigError(f"It would have no effect: {reason}.", "Leave it out."), parsed.place, key)
 
 
-def _check_runners(entry: Entry, rows: Sequence[Row], mistakes: Mistakes) -> None:
-    """One list of labels for two platforms would send a row to the wrong CPU. A table may say that this is meant."""
+def _check_runners(parsed: ParsedTable, rows: Sequence[Row], mistakes: Mistakes) -> None:
+    """Report runner labels that two platforms share, unless the table gives them for each platform explicitly."""
     by_platform = list({row.platform: row for row in rows}.values())
-    keys = ["ci_runner"] if RUNNERS[entry.table.runner].has_scheduler else ["ci_runner", "gpu_runner"]
+    keys = ["ci_runner"] if RUNNERS[parsed.table.runner].has_scheduler else ["ci_runner", "gpu_runner"]
     for key in keys:
         labels = {getattr(row, key) for row in by_platform}
-        if len(labels) < len(by_platform) and any(labels) and not isinstance(getattr(entry.table, key), dict):
+        if len(labels) < len(by_platform) and any(labels) and not isinstance(getattr(parsed.table, key), dict):
             hint = f'Give each its own, as in {key} = {{ amd64 = ["x86-box"], arm64 = ["arm-box"] }}.'
-            mistakes.add(ConfigError("Both platforms would go to the same runners.", hint), entry.place, key)
+            mistakes.add(ConfigError("Both platforms would go to the same runners.", hint), parsed.place, key)
 
 
-def _check_unused_defaults(entries: Sequence[Entry], placed: Sequence[_PlacedRow], mistakes: Mistakes) -> None:
-    if len({each.place for each in placed}) < len(entries) or any(each.broken for each in placed):
+def _check_unused_defaults(
+    parsed_tables: Sequence[ParsedTable], placed: Sequence[_PlacedRow], mistakes: Mistakes
+) -> None:
+    """Report each top-level default in _MUST_TAKE_EFFECT that no row of the file can use."""
+    if len({each.place for each in placed}) < len(parsed_tables) or any(each.broken for each in placed):
         return
-    for keys, (uses, reason) in _LIMITED_KEYS.items():
+    for keys, (uses, reason) in _CONDITIONAL_KEYS.items():
         for key in _MUST_TAKE_EFFECT.intersection(keys):
-            is_default = any(getattr(entry.table, key) and key not in entry.own_keys for entry in entries)
+            is_default = any(getattr(parsed.table, key) and key not in parsed.own_keys for parsed in parsed_tables)
             if is_default and not any(uses(each.row) for each in placed):
                 mistakes.add(ConfigError(f"It would have no effect: {reason}.", "Leave it out."), "top level", key)
 

@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from torchkiln.errors import ConfigError
 
 _MOST_SHOWN = 50
-MOST_MISTAKES = 500  # finding more would only keep the user waiting
+MOST_MISTAKES = 500  # stop here, as finding more would only keep the user waiting
 
 
 class Mistakes:
+    """Collects the mistakes in a configuration, so that one run reports them all."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self._found: dict[tuple[str, str], None] = {}  # an ordered set: the rows of a table tend to repeat a mistake
 
     def add(self, error: ConfigError, *place: str) -> None:
-        """`place` is the table and the key, as far as there are any."""
+        """Record a mistake. `place` names its table and its key, where those are known."""
         if len(self._found) >= MOST_MISTAKES:
             self.raise_any()
         where = ", ".join(filter(None, [self.source, *place]))

@@ -1,4 +1,4 @@
-"""`platform`: its spellings, the CI runners of each, and the rows that share their tags through an index."""
+"""Reads `platform`, chooses each platform's CI runners, and links the rows that share multi-platform tags."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _SPELLINGS = {
     AMD64: re.compile(r"amd64(/v1)?|x86[_-]64|x64"),
     ARM64: re.compile(r"(arm64|aarch64)(/?v?8)?|sbsa"),
 }
-_GITHUB_LABELS = {AMD64: "X64", ARM64: "ARM64"}  # which each self-hosted runner has by itself
+_GITHUB_LABELS = {AMD64: "X64", ARM64: "ARM64"}  # GitHub adds these to each self-hosted runner
 
 
 def platform(value: object) -> str:
@@ -36,13 +36,16 @@ def platform(value: object) -> str:
 
 
 def listed_platforms(value: object) -> object:
-    """buildx takes "linux/amd64,linux/arm64". A platform that is named twice counts once."""
+    """Return the distinct platforms in a list, or in a comma-separated string as buildx accepts it."""
     names = value.split(",") if isinstance(value, str) else value
     return list(dict.fromkeys(map(platform, names))) if isinstance(names, list) else names
 
 
 def runner_labels(given: Labels | Mapping[str, Labels], architecture: Architecture, *, adapt: bool) -> Labels:
-    """From a table by platform, or one list for all. `adapt` leads that list to a runner of this architecture."""
+    """Return the CI runner labels for an architecture, from a table by platform or from one list for all.
+
+    With `adapt`, the one list is changed so that it selects a runner of this architecture.
+    """
     if isinstance(given, Mapping):
         return tuple(given.get(architecture.platform, ()))
     labels = tuple(given)
@@ -59,7 +62,7 @@ def runner_labels(given: Labels | Mapping[str, Labels], architecture: Architectu
 
 
 def why_not_siblings(one: Row, other: Row) -> str | None:
-    """For two rows of different platforms that have a tag in common."""
+    """Return why two rows of different platforms may not share a tag, or None if they may."""
     for axis in ("cuda", "torch", "python", "flavor"):
         if getattr(one, axis) != getattr(other, axis):
             return f"Platforms share a tag only if their {axis} is the same."
@@ -73,7 +76,7 @@ def why_not_siblings(one: Row, other: Row) -> str | None:
 
 
 def with_siblings(rows: Sequence[Row]) -> list[Row]:
-    """For rows whose tags have been checked."""
+    """Return the rows with `siblings` filled in. Their tags must have been checked already."""
     if len({row.platform for row in rows}) == 1:
         return list(rows)
     sharing: dict[frozenset[str], list[Row]] = {}

@@ -15,6 +15,7 @@ WAIVER = "extension-broken"
 
 
 def check_prebuilt(wanted: str, torch: str, target: Target, selection: Selection) -> None:
+    """Raise ConfigError if a requirement names a wheel that was built for another torch, CUDA or Python."""
     if "+" not in wanted and "://" not in wanted:
         return
     parsed = Requirement(wanted)
@@ -28,10 +29,10 @@ def check_prebuilt(wanted: str, torch: str, target: Target, selection: Selection
             return
         local, abis = version.local or "", {tag.abi for tag in tags}
     other = built_for_another(local, abis, torch, target, selection.python)
-    if other and selection.suits(str(parsed.marker or "")):
+    if other and selection.marker_applies(str(parsed.marker or "")):
         raise ConfigError(
             f"{quoted(shown)} is built for {other}, and the row is torch {torch} for {target.description}, "
             f"with Python {selection.python}.",
             f'Name a wheel for this row, or compile it: source_packages = ["{parsed.name}"]\n'
-            f'If it works all the same, set waive = ["{WAIVER}"].',
+            f'If it works anyway, set waive = ["{WAIVER}"].',
         )

@@ -21,12 +21,12 @@ MAX_DOCKERFILE_CHARACTERS = 20_000_000  # a Dockerfile counts once for each set 
 
 
 class Project:
-    """The folder of versions.toml, and its files, each read once."""
+    """Reads and caches the files that the rows of one versions.toml refer to."""
 
     def __init__(self, file: Path, secrets: tuple[str, ...], platforms: Collection[str]) -> None:
         self.root = root = file.parent.resolve()
         self.secrets = secrets
-        self.architectures = [ARCHITECTURES[platform] for platform in platforms]  # of all its tables
+        self.architectures = [ARCHITECTURES[platform] for platform in platforms]  # those that any table uses
         self.not_for_builds = (root / file.name, root / "locks", *secret_files(root, secrets))
         self.stamps = Stamps(root)
         self.embedded_repository = references.embedded_repository()
@@ -56,7 +56,7 @@ class Project:
 
     def test_files(self, names: tuple[str, ...]) -> tuple[SuiteFile, ...]:
         if names not in self._test_files:
-            self._test_files[names] = ()  # so that a mistake is not looked for again in every row
+            self._test_files[names] = ()  # if reading fails, later rows do not repeat the error
             self._test_files[names] = read_test_files(self.root, names, secret_files(self.root, self.secrets))
         return self._test_files[names]
 
@@ -73,7 +73,7 @@ class Project:
         return self._sources[key]
 
     def exclusions(self, table: Table) -> Exclusions:
-        """Tables that inherit the default have the very same tuple, which cannot be hashed."""
+        """Return the index of a table's `exclude`. It is cached by identity, as tables share the unhashable default."""
         if id(table.exclude) not in self._exclusions:
             self._exclusions[id(table.exclude)] = Exclusions(table.exclude)
         return self._exclusions[id(table.exclude)]

@@ -1,4 +1,4 @@
-"""One requirement, as plain PEP 508 that pip cannot take for an option."""
+"""Validates and normalises one requirement, as plain PEP 508 that pip cannot mistake for an option."""
 
 import re
 from functools import lru_cache
@@ -32,6 +32,7 @@ _OPTION_HINTS = {
 
 @lru_cache(maxsize=4096)
 def requirement(typed: str) -> str:
+    """Return a requirement in normal form. Raise ConfigError if it is invalid or cannot be locked by hash."""
     if len(typed) > MAX_LENGTH:
         raise ConfigError(f"A requirement is longer than {MAX_LENGTH:,} characters.", "Give one package an entry.")
     if option := re.search(r"(?:^|\s)(--[a-z-]*|-[A-Za-z]?)", typed):
@@ -62,7 +63,7 @@ def _or_from_source(typed: str) -> str:
 
 
 def _has_login(word: str) -> bool:
-    """A password may hold a slash, so any colon in the host counts that no port follows."""
+    """Return whether a URL has a login. A password may contain a slash, so a colon without a port number counts."""
     before_at = word.rpartition("@")[0]
     for url in re.finditer(r"https?://(?=([^/]*)(/?))", before_at, re.IGNORECASE):
         host, slash = url.groups()
@@ -93,6 +94,7 @@ def _named(address: str) -> str:
 
 
 def wheel_at(address: str) -> tuple[str, Version] | None:
+    """Return the package name and version in a wheel's URL, or None if it is not a wheel's URL."""
     try:
         name, version, *_ = parse_wheel_filename(unquote(urlsplit(address).path.rpartition("/")[2]))
     except (InvalidWheelFilename, ValueError):
@@ -101,20 +103,20 @@ def wheel_at(address: str) -> tuple[str, Version] | None:
 
 
 def plain_name(typed: str) -> str:
-    """Of a package, an extra or a group."""
+    """Return the canonical form of the name of a package, an extra or a group."""
     try:
         return canonicalize_name(typed, validate=True)
     except ValueError:
         raise ConfigError(f"{quoted(typed)} is not a name.", "Give one name an entry, with no version.") from None
 
 
-def is_limit(entry: str) -> bool:
-    """Whether an entry of `constraints` is a requirement, and not a file."""
+def is_requirement(entry: str) -> bool:
+    """Return whether an entry of `constraints` is a requirement, and not a file name."""
     return bool(re.search(r"[<>=]|@\s*\w+:", entry))
 
 
 def name_of(wanted: str) -> str:
-    """Of one that `requirement` has given."""
+    """Return the package name of a requirement that is in normal form."""
     return re.split(r"[^\w.-]", wanted, maxsplit=1)[0]
 
 
@@ -126,8 +128,13 @@ def unversioned(wanted: str) -> str:
     return str(parsed)
 
 
-def beside_torch(wanted: str, torch: str, cuda: str, python: str, architecture: Architecture = AMD64) -> str | None:
-    """What is left of a requirement in a row that pins torch itself. One that contradicts the row is refused."""
+def reconcile_with_torch(
+    wanted: str, torch: str, cuda: str, python: str, architecture: Architecture = AMD64
+) -> str | None:
+    """Check a requirement of torch against the row's torch, and return what it adds: a URL, extras, or None.
+
+    Raise ConfigError if it contradicts the row. A requirement of any other package is returned unchanged.
+    """
     if not re.match(r"torch(?![\w.-])", wanted):
         return wanted
     parsed = Requirement(wanted)

@@ -1,4 +1,4 @@
-"""Fills in every default and template of one point, to give its Row."""
+"""Makes a Row from one point of a table, by filling in every default and template."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,15 +11,21 @@ from torchkiln.dockerfile.parser import target_args
 from torchkiln.errors import ConfigError
 from torchkiln.matrix import ids, platforms, prebuilt, requirements, templates, values
 from torchkiln.matrix.dependencies.declared import Declared, Selection
-from torchkiln.matrix.dependencies.merging import Asked, Merged, merge
+from torchkiln.matrix.dependencies.merging import Merged, Requested, merge
 from torchkiln.matrix.dependencies.torch_pins import TorchPins
 from torchkiln.matrix.expansion import Point
 from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.project import Project
 from torchkiln.matrix.schema import Single
-from torchkiln.matrix.source.packages import beside_sources, check_target, named_by, refuse_wheels_of, source_package
+from torchkiln.matrix.source.packages import (
+    check_target,
+    named_by,
+    refuse_wheels_of,
+    source_package,
+    with_source_packages,
+)
 from torchkiln.matrix.stamps import tag_safe
-from torchkiln.matrix.tables import Entry
+from torchkiln.matrix.tables import ParsedTable
 from torchkiln.oci import references
 from torchkiln.row import (
     HOSTED_RUNNER,
@@ -42,21 +48,22 @@ _PYTHON_IN_TAG = re.compile(r"(?<![a-z])(?:python|py|cp)[_-]?3\.?([7-9]|[12][0-9
 
 
 class RowFactory:
-    """Goes on after a mistake, to find the others. Its row is sound only if `mistakes` stays empty."""
+    """Makes one row. It continues after a mistake to find the others, so the row is valid only if none is recorded."""
 
-    def __init__(self, project: Project, entry: Entry, point: Point, mistakes: Mistakes) -> None:
+    def __init__(self, project: Project, parsed: ParsedTable, point: Point, mistakes: Mistakes) -> None:
         self.project = project
-        self.place = entry.place
-        self.table = entry.table
+        self.place = parsed.place
+        self.table = parsed.table
         self.point = point
         self.mistakes = mistakes
-        self.broken = set(entry.broken)  # the keys that have no sound value in this row
+        self.broken = set(parsed.broken)  # the keys that have no valid value in this row
         self.cuda = compat.major_minor(point.cuda)
         self.target = Target.parse(self.cuda, point.architecture)
         self.torch = point.torch.partition("+")[0] if point.torch else None
 
     @contextmanager
     def _at(self, key: str) -> Iterator[None]:
+        """Record a ConfigError in the block as a mistake in this key, and continue after the block."""
         try:
             yield
         except ConfigError as error:
@@ -67,7 +74,7 @@ class RowFactory:
         if name in templates.STAMPS:
             return self.project.stamps.get(name)
         point = self.point
-        axes = {"cuda": point.cuda, "torch": self.torch, "python": point.usual_python, "flavor": point.flavor}
+        axes = {"cuda": point.cuda, "torch": self.torch, "python": point.effective_python, "flavor": point.flavor}
         value = {**axes, templates.ARCH: point.architecture.name, **point.vars}[name]
         if value is None:
             hint = "Set python." if name == "python" else "A manylinux row has no torch: give its table its own value."
@@ -94,12 +101,12 @@ class RowFactory:
     def row(self) -> Row:
         table, point = self.table, self.point
         own, ends_on_torchkiln = self._own_dockerfile()
-        # While a Dockerfile cannot be read, nobody knows whether it is torchkiln that builds the image.
+        # If the Dockerfile could not be read, it is unknown whether torchkiln builds the image, so assume not.
         ours = own.on_torchkiln if own else "dockerfile" not in self.broken
         installs_torch = ours and point.flavor != "manylinux"
         self._check_axes(installs_torch)
 
-        python = point.usual_python if installs_torch else point.python
+        python = point.effective_python if installs_torch else point.python
         tags = self._tags(python)
         python = python or self._python_named_by(tags)
         repositories = self._render_each("repository", references.repository)
@@ -187,7 +194,7 @@ class RowFactory:
         with self._at("flavor"):
             if not self.target.has_cuda and point.flavor != "runtime":
                 raise ConfigError(
-                    f'A {point.flavor} image holds nvcc, so its cuda cannot be "cpu".',
+                    f'A {point.flavor} image contains nvcc, so its cuda cannot be "cpu".',
                     f'Use the runtime flavor, or exclude {{ cuda = "cpu", flavor = "{point.flavor}" }}.',
                 )
         if not (point.torch and self.torch):
@@ -202,7 +209,7 @@ class RowFactory:
             self.broken.add("torch")
             self.mistakes.add(error, self.place)
         with self._at("python"):
-            if not point.usual_python and "torch" not in self.broken:
+            if not point.effective_python and "torch" not in self.broken:
                 raise ConfigError(
                     f"torchkiln does not know torch {self.torch}, so it has no default Python for it.",
                     'Set one that it has a wheel for, as in python = "3.12".',
@@ -230,7 +237,7 @@ class RowFactory:
         )
 
     def _target_gpus(self) -> tuple[str, ...]:
-        """Less those that are only for another of the file's platforms."""
+        """Return the table's target GPUs, without those that exist only on another of the file's platforms."""
         own, others = self.point.architecture, self.project.architectures
         return tuple(
             gpu
@@ -285,13 +292,13 @@ class RowFactory:
         return ()
 
     def _python_named_by(self, tags: tuple[str, ...]) -> str | None:
-        """A tag must tell the truth, even about an image whose Python torchkiln did not choose."""
+        """Return the Python version that the tags name, so that the gate checks it whoever installed Python."""
         if any("python" in templates.names(template) for template in (*self.table.tags, *self.table.repository)):
-            return self.point.usual_python
+            return self.point.effective_python
         return next((f"3.{match[1]}" for tag in tags if (match := _PYTHON_IN_TAG.search(tag))), None)
 
     def _own_dockerfile(self) -> tuple[OwnDockerfile | None, bool]:
-        """The row's own Dockerfile, and whether the finished image is built on torchkiln's."""
+        """Return the row's own Dockerfile, if any, and whether the final image is built on torchkiln's image."""
         table = self.table
         if table.dockerfile is None:
             return None, True
@@ -302,7 +309,7 @@ class RowFactory:
                 context = self.project.find(self._render(table.context), folder=True)
         with self._at("dockerfile"):
             path = self.project.find(self._render(table.dockerfile))
-            self.project.dockerfile(path)  # one that cannot be read is a mistake even with broken build_args
+            self.project.dockerfile(path)  # report an unreadable file even if build_args has a mistake
             if "build_args" not in self.broken:
                 try:
                     found = self.project.sources(path, target_args(self.point.architecture) | dict(build_args))
@@ -326,7 +333,7 @@ class RowFactory:
             if self.table.base:
                 return references.image(self._render(self.table.base))
             if self.broken.isdisjoint({"base", "torch", "python", "flavor"}):
-                return _usual_base(self.point, python)
+                return _default_base(self.point, python)
         return None
 
     def _source_packages(self, python: str | None) -> tuple[SourcePackage, ...]:
@@ -356,26 +363,26 @@ class RowFactory:
         extras, groups, leave_out = (
             self._render_each(key, requirements.plain_name) for key in ("extras", "groups", "leave_out")
         )
-        # A project's files may take these from git or a folder too, which only this key can lock.
+        # A project's files may also take these from git or a folder. Only `source_packages` can lock them.
         leave_out += tuple(each.name for each in sources if each.kind != "index" and each.name not in leave_out)
         selection = Selection(python or Selection.python, extras, groups, leave_out, self.point.architecture)
         files = [self._declared("requirements", name, selection) for name in self.table.requirements]
         constraints, constraint_files = [], []
         for entry in self.table.constraints:
-            if requirements.is_limit(entry):
+            if requirements.is_requirement(entry):
                 with self._at("constraints"):
                     constraints.append(requirements.requirement(entry))
             else:
                 constraint_files.append(self._declared("constraints", entry, selection))
         if not (self.torch and python):
             return Merged()
-        asked = Asked(packages, constraints, test_packages, files, constraint_files, named_by(sources))
+        asked = Requested(packages, constraints, test_packages, files, constraint_files, named_by(sources))
         pins = TorchPins(self.torch, self.cuda, selection, has_torch_index=bool(self.table.torch_index))
         merged = merge(asked, pins, lambda error, key: self.mistakes.add(error, self.place, key))
         with self._at("packages"):
             refuse_wheels_of(sources, packages)
         with self._at("source_packages"):
-            merged = beside_sources(merged, sources, selection)
+            merged = with_source_packages(merged, sources, selection)
         if prebuilt.WAIVER in self.table.waive:
             return merged
         for wanted in merged.packages:
@@ -399,7 +406,7 @@ class RowFactory:
 
 
 def _needed_by(package: SourcePackage) -> tuple[str, ...]:
-    """Return the requirements of a source package's entry, or else the package, whose metadata then has them."""
+    """Return the `requires` of a source package's entry, or else the package itself, whose metadata lists them."""
     return (f"{package.name}[{','.join(package.extras)}]",) if package.requires is None else package.requires
 
 
@@ -415,7 +422,7 @@ def _distinct_repositories(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(by_meaning.values())
 
 
-def _usual_base(point: Point, python: str | None) -> str:
+def _default_base(point: Point, python: str | None) -> str:
     if point.flavor == "manylinux" or python is None:
         raise ConfigError(
             "A manylinux row has no default base.",

@@ -1,4 +1,4 @@
-"""The keys of versions.toml. The same models parse the file and give editors their JSON Schema."""
+"""Defines the keys of versions.toml. The same models parse the file and generate its JSON Schema for editors."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -25,7 +25,7 @@ from torchkiln.row import HOSTED_RUNNER, Flavor, Signing, Slurm, User
 from torchkiln.runners.table import DEFAULT_RUNNER, RUNNERS
 from torchkiln.wording import quoted
 
-MAX_ENTRIES = 1000  # of a table, or a list that is not an axis; with the limit on rows, it bounds the work
+MAX_ENTRIES = 1000  # in a table, or in a list that is not an axis; with the limit on rows, it bounds the work
 
 _TEXT = {"type": "string"}
 _TEXT_OR_NUMBER = {"type": ["string", "number"]}
@@ -33,11 +33,11 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 
 
 class Single(tuple[Any, ...]):
-    """One value written without a list. Unlike a list of one, it adds nothing to a row's id."""
+    """Marks a value that was written without a list. Unlike a list of one, it adds nothing to a row's id."""
 
 
 class _OneOrMany:
-    """Lets one value stand for a list of it."""
+    """Accepts a single value in place of a list."""
 
     def __init__(self, *, required: bool = False, most: int | None = MAX_ENTRIES) -> None:
         self.required = required
@@ -61,7 +61,7 @@ class _OneOrMany:
 
 
 class _ByPlatform:
-    """Lets a table give each platform its own value."""
+    """Accepts a table with a value for each platform in place of one value."""
 
     def _validate(self, value: object, handler: core_schema.ValidatorFunctionWrapHandler) -> object:
         if not isinstance(value, dict):
@@ -80,7 +80,7 @@ class _ByPlatform:
 
 
 class _By:
-    """Reads a value with one of our functions, and says what an editor should expect there."""
+    """Validates a value with a function from `values`, and gives the JSON Schema that editors should expect."""
 
     def __init__(self, read: Callable[[Any], object], expected: Mapping[str, Any] = _TEXT) -> None:
         self.read = read
@@ -110,7 +110,7 @@ def _records(value: object) -> str:
 
 
 def _template(check: Callable[[str], object] = str, read: Callable[[object], str] = values.text) -> Callable[..., str]:
-    """Text without fields is checked at once. The rest is checked for each row, when it is filled in."""
+    """Return a validator for a template. Plain text is checked at once, and text with fields when a row fills it in."""
 
     def validate(value: object) -> str:
         template = read(value)
@@ -122,6 +122,8 @@ def _template(check: Callable[[str], object] = str, read: Callable[[object], str
 
 
 def _distinct(spell: Callable[[str], str]) -> BeforeValidator:
+    """Return a validator that refuses a table in which two keys are the same after `spell` normalises them."""
+
     def validate(table: object) -> object:
         if not isinstance(table, dict):
             return table
@@ -165,14 +167,14 @@ def _not_self_referring(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if re.search(rf"\${name}\b", value):
             raise ConfigError(
-                f"{name} would hold the text ${name}: no shell reads the value.",
+                f"{name} would contain the text ${name}: no shell reads the value.",
                 "Write the whole value, or use ENV in a Dockerfile that starts `FROM torchkiln`.",
             )
     return env
 
 
 def _commas(value: object) -> object:
-    """NVIDIA's own tools take "0,1"."""
+    """Split a comma-separated string such as "0,1", the form that NVIDIA's tools accept."""
     return value.split(",") if isinstance(value, str) else value
 
 
@@ -390,7 +392,7 @@ class VersionsFile(Table):
 
 
 class _ForToml(GenerateJsonSchema):
-    """TOML has no null, and a default here is only a stand-in for an absent key."""
+    """Generates a JSON Schema without nulls, which TOML lacks, and without defaults, which only mark absent keys."""
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])

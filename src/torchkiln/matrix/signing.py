@@ -25,5 +25,5 @@ def _key(value: object) -> str:
     if isinstance(value, str) and "PRIVATE KEY" in value:
         raise ConfigError("This is the key itself, which is a secret.", f"Name its file or its variable. {_FORMS}")
     if isinstance(value, str) and "pin-value" in value.lower():
-        raise ConfigError("This holds a PIN, which is a secret.", "Leave pin-value out, and set COSIGN_PKCS11_PIN.")
+        raise ConfigError("This contains a PIN, which is a secret.", "Leave pin-value out, and set COSIGN_PKCS11_PIN.")
     return values.text(value)

@@ -15,6 +15,8 @@ _CI_SHA = ("GITHUB_SHA", "CI_COMMIT_SHA")
 
 
 class Stamps:
+    """Looks up {branch}, {sha} and {date} on first use, so that every row gets the same values."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._found: dict[str, str] = {}
@@ -23,19 +25,19 @@ class Stamps:
         if name not in self._found:
             self._found[name] = {"branch": self._branch, "sha": self._sha, "date": _date}[name]()
         if not self._found[name]:
+            missing, variables = ("branch", _CI_BRANCH) if name == "branch" else ("commit", _CI_SHA)
             raise ConfigError(
-                f"{{{name}}} has no value: git finds no {'branch' if name == 'branch' else 'commit'} in {self._root}.",
-                f"Check out a branch, or set {(_CI_BRANCH if name == 'branch' else _CI_SHA)[-1]}.",
+                f"{{{name}}} has no value: git finds no {missing} in {self._root}.",
+                f"Check out a branch, or set {variables[-1]}.",
             )
         return self._found[name]
 
     def _branch(self) -> str:
-        branch = git(self._root, "symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/") or _first_set(
-            _CI_BRANCH
-        )
+        branch = git(self._root, "symbolic-ref", "--quiet", "HEAD").removeprefix("refs/heads/")
+        branch = branch or _first_set(_CI_BRANCH)
         safe = tag_safe(branch).lstrip(".-")
         if branch and (len(safe) > _LONGEST_BRANCH or not branch.isascii() or not safe):
-            # So much is lost that two branches could otherwise share a tag.
+            # Add a hash, because two branches could otherwise be shortened to the same tag.
             digest = hashlib.sha256(os.fsencode(branch)).hexdigest()[:8]
             return f"{safe[: _LONGEST_BRANCH - 9].rstrip('-')}-{digest}".lstrip("-")
         return safe
@@ -45,7 +47,7 @@ class Stamps:
 
 
 def sha_of(root: Path) -> str:
-    """Empty if neither git nor CI names a commit."""
+    """Return the current commit according to git or the CI service, or an empty string."""
     return head(root) or tag_safe(_first_set(_CI_SHA))
 
 

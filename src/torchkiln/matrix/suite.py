@@ -1,4 +1,4 @@
-"""What a row's tests are given besides the image: `test_files`, and the lock's pins of `test_packages`."""
+"""Collects what a row's tests get besides the image: `test_files`, and the lock's pins of `test_packages`."""
 
 import glob
 import os
@@ -19,12 +19,12 @@ from torchkiln.wording import quoted
 MAX_BYTES = 100_000_000
 MAX_FILES = 20_000
 TEST_PINS_LINE = "# The rest is for test_packages, and not in the image.\n"
-# What running the tests by hand leaves behind, in a folder that git may not know.
+# Running tests by hand leaves these behind. They are skipped even in a folder that git does not track.
 LEFTOVERS = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".git", ".venv", ".nox", ".DS_Store"}
 
 
 def read_test_files(root: Path, names: Iterable[str], secrets: Iterable[Path]) -> tuple[SuiteFile, ...]:
-    """They are read now, so that what is hashed is what runs."""
+    """Read the files that `test_files` names into memory, so that the files that are hashed are the ones that run."""
     withheld = {os.path.realpath(path) for path in [*secrets, root / "locks"]}
     sources: dict[str, Path] = {}
     size = 0
@@ -48,7 +48,7 @@ def read_test_files(root: Path, names: Iterable[str], secrets: Iterable[Path]) -
 
 
 def _named(root: Path, name: str, withheld: set[str]) -> list[tuple[str, Path]]:
-    """Each file that the name stands for, after its place in the tests' folder."""
+    """Return the files that a name or a glob matches, each as its path in the tests' folder and its path here."""
     name = posixpath.normpath(name.replace("\\", "/"))
     if name.startswith(("/", "~")):
         raise ConfigError(f"{quoted(name)} is not relative to versions.toml.", 'Write it as "tests".')
@@ -72,7 +72,7 @@ def _named(root: Path, name: str, withheld: set[str]) -> list[tuple[str, Path]]:
 
 
 def _matches(root: Path, pattern: str, withheld: set[str]) -> list[str]:
-    """Less what is left out of the folder that the pattern starts in."""
+    """Return the matches of a glob, without secret files, leftovers and what git ignores."""
     top = root.joinpath(*takewhile(lambda part: not glob.has_magic(part), pattern.split("/")))
     ignored = ignored_by_git(top)
     matches = []
@@ -85,7 +85,7 @@ def _matches(root: Path, pattern: str, withheld: set[str]) -> list[str]:
 
 
 def ignored_by_git(folder: Path) -> set[Path]:
-    """Other clones lack these. A folder that is ignored as a whole was named on purpose."""
+    """Return the paths in a folder that git ignores. If it ignores the whole folder, return none: the user named it."""
     if not folder.is_dir() or git(folder, "check-ignore", "."):
         return set()
     listed = git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
@@ -93,7 +93,7 @@ def ignored_by_git(folder: Path) -> set[Path]:
 
 
 def _files_in(path: Path, withheld: set[str], ignored: set[Path], above: tuple[str, ...]) -> Iterator[Path]:
-    """Links are followed, except round in a circle."""
+    """Yield the files at or below a path. Symlinks are followed, unless they form a cycle."""
     real = os.path.realpath(path)
     if real in withheld or real in above or path in ignored:
         return
@@ -107,12 +107,12 @@ def _files_in(path: Path, withheld: set[str], ignored: set[Path], above: tuple[s
 
 
 def with_test_pins(row: Row) -> Row:
-    """The row, with the pins of its `test_packages` as its lock has them now."""
+    """Return the row with the pins of its `test_packages` read from its current lock file."""
     if not (row.claims.suite and row.dependencies.test_packages):
         return row
     try:
         text = row.lock_file.read_text("utf-8", errors="replace")
-    except OSError:  # whoever needs the lock says what is wrong with it
+    except OSError:  # the code that needs the lock reports this
         text = ""
     pins = re.sub(r"(?m)^\s*#.*", "", text.partition(TEST_PINS_LINE.strip())[2])
     suite = replace(row.claims.suite, pins=" ".join(pins.split()))

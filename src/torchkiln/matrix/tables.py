@@ -21,7 +21,7 @@ from torchkiln.wording import did_you_mean, listed, nearest, quoted
 VARIABLE_KEYS = ("repository", "staging", "records", "gpu", "network", "builder", "torch_index", "apt_mirror")
 
 _MERGED_KEYS = ("vars", "env", "build_args", "labels")
-# Words from other tools, which spelling alone would not lead to our key.
+# Names that other tools use for our keys, for suggestions that similar spelling would not find.
 _OTHER_WORDS = {
     "repository": "image images registry repo",
     "packages": "pip pip_packages pip_install python_packages dependencies deps",
@@ -48,8 +48,8 @@ _USUAL_VARS = ("cudnn", "nccl", "ubuntu", "debian", "os", "distro")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A table after validation. A key with a mistake is left out of `table`, and named in `broken`."""
+class ParsedTable:
+    """Contains one validated table. A key with a mistake is left out of `table`, and named in `broken`."""
 
     place: str
     table: Table
@@ -57,9 +57,9 @@ class Entry:
     broken: frozenset[str]
 
 
-def read_tables(document: Mapping[str, Any], mistakes: Mistakes, totals: Totals) -> list[Entry]:
+def read_tables(document: Mapping[str, Any], mistakes: Mistakes, totals: Totals) -> list[ParsedTable]:
     top = dict(document)
-    keys = [key for key in top if _squeezed(key) == "matrix"]
+    keys = [key for key in top if _comparable_key(key) == "matrix"]
     tables = [table for key in keys for table in _as_list(top.pop(key))]
     Totals(mistakes).add(rows=len(tables))
     defaults = _validate(top, "top level", mistakes)
@@ -68,41 +68,44 @@ def read_tables(document: Mapping[str, Any], mistakes: Mistakes, totals: Totals)
         mistakes.add(ConfigError("There is no [[matrix]] table.", example))
 
     overrides, broken_variables = _variables(mistakes)
-    entries = []
+    parsed_tables = []
     for number, table in enumerate(tables, start=1):
         if isinstance(table, dict):
             own = _validate(table, f"matrix {number}", mistakes)
-            entry = _merge(defaults, own, overrides, broken_variables)
-            totals.add_table(entry.table)
-            entries.append(_check_templates(entry, mistakes))
+            parsed = _merge(defaults, own, overrides, broken_variables)
+            totals.add_table(parsed.table)
+            parsed_tables.append(_check_templates(parsed, mistakes))
         else:
             mistakes.add(ConfigError("This is not a table.", "Start each with a line [[matrix]]."), f"matrix {number}")
-    _check_exclusions(entries, defaults, mistakes)
-    return entries
+    _check_exclusions(parsed_tables, defaults, mistakes)
+    return parsed_tables
 
 
 def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _squeezed(key: str) -> str:
+def _comparable_key(key: str) -> str:
     return templates.field_name(key).replace("_", "")
 
 
 @cache
 def _keys_of(model: type[BaseModel]) -> dict[str, str]:
-    return {_squeezed(key): key for key in model.model_fields}
+    return {_comparable_key(key): key for key in model.model_fields}
 
 
-def _respell(
+def _normalise_keys(
     raw: Mapping[str, Any], model: type[BaseModel], name: str = ""
 ) -> tuple[dict[str, Any], list[tuple[str, ConfigError]]]:
-    """The table under the model's own spelling of each key, and the mistakes, each with the key that was meant."""
+    """Return the table with its keys in their standard spelling, and an error for each unknown or repeated key.
+
+    Each error comes with the key that was probably meant, or an empty string.
+    """
     known = _keys_of(model)
     table: dict[str, Any] = {}
     mistakes = []
     for typed, value in raw.items():
-        key = known.get(_squeezed(typed))
+        key = known.get(_comparable_key(typed))
         if key is None:
             word = templates.field_name(typed).removesuffix("_version").removesuffix("_versions")
             near = None if word in _DOCKERFILE_WORDS else nearest(word, [*known.values(), "matrix", *_MEANT_BY])
@@ -114,7 +117,7 @@ def _respell(
                 compat.refuse_other_stacks(typed)
             except ConfigError as error:
                 hint, meant = error.message, None
-            if model is not Table and _squeezed(typed) in _keys_of(Table):
+            if model is not Table and _comparable_key(typed) in _keys_of(Table):
                 hint = f"Every key below [{name}] belongs to it. Move this one above."
             elif word == "matrix":
                 hint = "Tables do not nest. Start each with a line [[matrix]]."
@@ -135,14 +138,14 @@ def _advice_on_unknown(typed: str, table: Mapping[str, Any], keys: Iterable[str]
     return f"The keys are {listed(sorted(keys))}."
 
 
-def _validate(raw: Mapping[str, Any], place: str, mistakes: Mistakes) -> Entry:
-    table, misspelled = _respell(raw, Table)
+def _validate(raw: Mapping[str, Any], place: str, mistakes: Mistakes) -> ParsedTable:
+    table, misspelled = _normalise_keys(raw, Table)
     broken = {meant for meant, _ in misspelled}
     for _, error in misspelled:
         mistakes.add(error, place)
     for name, runner_table in RUNNER_TABLES.items():
         if isinstance(table.get(name), dict):
-            table[name], misspelled = _respell(table[name], runner_table, name)
+            table[name], misspelled = _normalise_keys(table[name], runner_table, name)
             for _, error in misspelled:
                 mistakes.add(error, place, name)
     try:
@@ -153,7 +156,7 @@ def _validate(raw: Mapping[str, Any], place: str, mistakes: Mistakes) -> Entry:
             table.pop(str(details["loc"][0]), None)
             broken.add(str(details["loc"][0]))
         model = Table.model_validate(table)
-    return Entry(place, model, frozenset(table), frozenset(broken))
+    return ParsedTable(place, model, frozenset(table), frozenset(broken))
 
 
 def _explained(details: ErrorDetails) -> ConfigError:
@@ -180,7 +183,7 @@ def _variables(mistakes: Mistakes) -> tuple[dict[str, Any], set[str]]:
             mistakes.add(ConfigError(f"{name} is set, but empty.", hint))
         if not text:
             continue
-        # GitHub's name for a project may have capitals, and a workflow has no way to lower them.
+        # GitHub's name for a project may have capitals, and a workflow cannot convert them to lower case.
         text = text.lower() if key in ("repository", "staging", "records") else text
         try:
             table = Table.model_validate({key: re.split(r"[,\s]+", text) if key == "repository" else text})
@@ -191,7 +194,9 @@ def _variables(mistakes: Mistakes) -> tuple[dict[str, Any], set[str]]:
     return overrides, broken
 
 
-def _merge(defaults: Entry, own: Entry, overrides: Mapping[str, Any], broken_variables: set[str]) -> Entry:
+def _merge(
+    defaults: ParsedTable, own: ParsedTable, overrides: Mapping[str, Any], broken_variables: set[str]
+) -> ParsedTable:
     update = {key: getattr(own.table, key) for key in own.own_keys}
     for key in own.own_keys.intersection(_MERGED_KEYS):
         update[key] = {**getattr(defaults.table, key), **update[key]}
@@ -200,33 +205,33 @@ def _merge(defaults: Entry, own: Entry, overrides: Mapping[str, Any], broken_var
         update[name] = getattr(defaults.table, name).model_copy(update=own_settings)
     inherited_mistakes = defaults.broken - own.own_keys.difference(_MERGED_KEYS)
     table = defaults.table.model_copy(update={**update, **overrides})
-    return Entry(own.place, table, own.own_keys, own.broken | inherited_mistakes | broken_variables)
+    return ParsedTable(own.place, table, own.own_keys, own.broken | inherited_mistakes | broken_variables)
 
 
-def _check_templates(entry: Entry, mistakes: Mistakes) -> Entry:
-    if "vars" in entry.broken:
-        return entry
+def _check_templates(parsed: ParsedTable, mistakes: Mistakes) -> ParsedTable:
+    if "vars" in parsed.broken:
+        return parsed
     broken = set()
     for key in templates.KEYS:
-        for template in entry.table.templates_in(key):
+        for template in parsed.table.templates_in(key):
             try:
-                templates.check_names(template, entry.table.vars)
+                templates.check_names(template, parsed.table.vars)
             except ConfigError as error:
                 broken.add(key)
-                mistakes.add(error, entry.place, key)
+                mistakes.add(error, parsed.place, key)
     if not broken:
-        return entry
-    table = entry.table.model_copy(update={key: Table.model_fields[key].default for key in broken})
-    return Entry(entry.place, table, entry.own_keys - broken, entry.broken | broken)
+        return parsed
+    table = parsed.table.model_copy(update={key: Table.model_fields[key].default for key in broken})
+    return ParsedTable(parsed.place, table, parsed.own_keys - broken, parsed.broken | broken)
 
 
-def _check_exclusions(entries: list[Entry], defaults: Entry, mistakes: Mistakes) -> None:
-    """A name that no row has would silently exclude nothing. The default may name a var of any table."""
-    if any("vars" in entry.broken for entry in entries):
+def _check_exclusions(parsed_tables: list[ParsedTable], defaults: ParsedTable, mistakes: Mistakes) -> None:
+    """Report unknown axes in `exclude`, which would silently match nothing. The default may use any table's vars."""
+    if any("vars" in parsed.broken for parsed in parsed_tables):
         return
-    owners = [(entry, [entry]) for entry in entries if "exclude" in entry.own_keys]
-    for owner, users in [(defaults, entries), *owners]:
-        own_vars = {name for entry in users for name in entry.table.vars}
+    owners = [(parsed, [parsed]) for parsed in parsed_tables if "exclude" in parsed.own_keys]
+    for owner, users in [(defaults, parsed_tables), *owners]:
+        own_vars = {name for parsed in users for name in parsed.table.vars}
         known = {*templates.AXES, "platform", *own_vars}
         if "platform" not in own_vars:
             for value in dict.fromkeys(value for each in owner.table.exclude for value in each.get("platform", ())):

@@ -10,7 +10,7 @@ from torchkiln.errors import ConfigError
 from torchkiln.wording import listed, nearest
 
 AXES = ("cuda", "torch", "python", "flavor")
-ARCH = "arch"  # a var of this name wins, and so does one named "platform" in `exclude`
+ARCH = "arch"  # a user's var named "arch" takes precedence, as does one named "platform" in `exclude`
 STAMPS = ("branch", "sha", "date")
 KEYS = (
     *("tags", "name", "repository", "base", "dockerfile", "context", "build_args", "env", "labels"),
@@ -37,7 +37,7 @@ class Field:
 
 
 def field_name(typed: str) -> str:
-    """The one spelling of an axis or a var."""
+    """Return the standard spelling of the name of an axis or a var."""
     name = re.sub(r"[ -]", "_", typed.strip().lower())
     return {"pytorch": "torch", "flavour": "flavor"}.get(name, name)
 
@@ -83,16 +83,18 @@ def check_names(template: str, own_vars: Collection[str]) -> None:
     if unknown:
         known = [*AXES, ARCH, *STAMPS, *own_vars]
         near = [f"{{{each}}}" for name in unknown if (each := nearest(name, known))]
+        if near:
+            hint = f"Did you mean {listed(near)}?"
+        else:
+            hint = f"Templates take {listed([*AXES, ARCH, *STAMPS, 'each of vars'])}."
         raise ConfigError(
             f"There is no {listed([f'{{{name}}}' for name in unknown], 'or')}.",
-            f"Did you mean {listed(near)}?"
-            if near
-            else f"Templates take {listed([*AXES, ARCH, *STAMPS, 'each of vars'])}.",
+            hint,
         )
 
 
 def render(template: str, value_of: Callable[[str], str]) -> str:
-    """Values stay text: braces in one are not a template."""
+    """Fill in a template. Braces in a value are not expanded again."""
     pieces, length = [], 0
     for part in parse(template):
         pieces.append(part if isinstance(part, str) else _formatted(part, value_of(part.name)))

@@ -21,6 +21,7 @@ _UNTIDY = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parse versions.toml, tolerating unquoted versions and `[[Matrix]]`. A syntax error gets specific advice."""
     text = _UNTIDY.sub(_tidy, read_text(path))
     try:
         # Floats stay as they were typed, or Python 3.10 would be 3.1.
@@ -30,7 +31,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         match = re.match(r"line ([0-9]+)", place)
         lines = text.rstrip("\n").split("\n")
         number = min(int(match[1]), len(lines)) if match else len(lines)
-        # The line itself is not shown: it may hold a password.
+        # The line itself is not shown, because it may contain a password.
         raise ConfigError(
             f"{path.name}, line {number}: this is not TOML. {reason}.", _advice(lines[number - 1], reason)
         ) from None
@@ -39,7 +40,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _tidy(match: re.Match[str]) -> str:
-    """Makes `[[Matrix]]` the same table as `[[matrix]]`, and quotes a version such as 2.0.0, which is no number."""
+    """Lower the case of a `[[Matrix]]` header, or quote a version such as 2.0.0, which is not a valid TOML number."""
     if match["version"]:
         return f'"{match[0]}"'
     return match[0].lower() if match["header"] else match[0]
@@ -54,7 +55,7 @@ def _advice(line: str, reason: str) -> str:
         return 'The line has curly quotes. Use straight ones: "like this".'
     if odd := next((char for char in line if char != "\t" and not char.isprintable()), None):
         name = unicodedata.name(odd, "control character").lower()
-        return f"Column {line.index(odd) + 1} holds a {name} (U+{ord(odd):04X}). Delete it, or type a plain space."
+        return f"Column {line.index(odd) + 1} has a {name} (U+{ord(odd):04X}). Delete it, or type a plain space."
     if "overwrite" in reason or "twice" in reason:
         return "A key may appear once in a table. Start each table with [[matrix]], in double brackets."
     if re.match(r"\s*(- |[\w-]+\s*:)", line):

@@ -31,7 +31,7 @@ def _scalar(value: object) -> str:
 
 
 def line(value: object) -> str:
-    """Text that is kept as it is. It is never shown in a message, as it may be a secret."""
+    """Return one line of text unchanged. Errors never quote it, because it may be a secret."""
     result = _scalar(value)
     if _CONTROL.search(result):
         raise ConfigError("The value has a line break or another control character.", "Keep it to one line.")
@@ -68,7 +68,7 @@ def _one_of(value: object, choices: tuple[str, ...], kind: str) -> int:
 
 
 def cuda(value: object) -> str:
-    """Dotted, with the patch number if there was one, or "cpu"."""
+    """Return a dotted CUDA version, with its patch number if one was given, or "cpu"."""
     typed = text(value)
     if typed.lower() == NO_CUDA:
         return NO_CUDA
@@ -87,7 +87,7 @@ def cuda(value: object) -> str:
 
 
 def torch(value: object) -> str:
-    """A whole version. It keeps a local part such as "+cu118" for `torch_for`."""
+    """Return a full torch version. A local part such as "+cu118" is kept, for `torch_for` to check."""
     typed = text(value)
     try:
         version = Version(re.sub(r"^((py)?torch[ _-]?)?(==)?", "", typed.lower()))
@@ -112,7 +112,7 @@ def torch(value: object) -> str:
 
 
 def torch_for(version: str, cuda_version: str | None) -> str:
-    """The release without its local part, which must agree with the row's CUDA."""
+    """Return a torch version without its local part, after checking that the part agrees with the row's CUDA."""
     release, _, local = version.partition("+")
     if local and cuda_version and cuda(local) != compat.major_minor(cuda_version):
         raise ConfigError(
@@ -170,7 +170,7 @@ def waiver(value: object) -> str:
 
 
 def command(value: object) -> str:
-    """A shell command, which may have several lines."""
+    """Return a shell command, which may have several lines."""
     text(re.sub(r"[\n\x1b]", " ", value) if isinstance(value, str) else value)
     return _scalar(value).strip()
 

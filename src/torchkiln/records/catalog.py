@@ -25,13 +25,15 @@ def parallel_map(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 class Catalog:
+    """Caches the tags and the history of each repository, so that the rows of a run read them only once."""
+
     def __init__(self) -> None:
         self._unlisted: dict[Repository, RegistryError] = {}
         self._digests: dict[tuple[Repository, str], str | None] = {}
         self._entries: dict[Repository, dict[str, Entry | None]] = {}  # by key; None where the file is damaged
 
     def tags(self, repository: Repository) -> set[str]:
-        """Return the last list, with what this run has written since. A list that failed is not asked for again."""
+        """Return the repository's tags, including those that this run wrote. A failed listing is not retried."""
         if repository not in self._unlisted:
             try:
                 return repository.known_tags()
@@ -44,7 +46,7 @@ class Catalog:
         return [each for each in parsed if each and each.kind is kind]
 
     def digests(self, repository: Repository, references: Iterable[str]) -> dict[str, str]:
-        """Return the digest under each tag that exists, as it was when this run first asked."""
+        """Return the digest of each tag that exists, as it was when this run first asked."""
         references = list(references)
         unknown = [each for each in references if (repository, each) not in self._digests]
         for reference, digest in zip(unknown, parallel_map(repository.digest_of_tag, unknown), strict=True):
@@ -65,13 +67,13 @@ class Catalog:
 
     def add_entry(self, repository: Repository, entry: Entry) -> None:
         earlier = []
-        with suppress(RegistryError):  # a login may push, and not list
+        with suppress(RegistryError):  # a login may be allowed to push but not to list tags
             earlier = self.entries(repository)
         HISTORY.write_file(repository, entry.key, file_text(earlier, entry))
         self._entries.setdefault(repository, {})[entry.key] = entry
 
     def unread(self, repository: Repository) -> list[str]:
-        """Return the tags of history that gave no entry."""
+        """Return the history tags whose entry could not be read."""
         read = {HISTORY.tag(entry.key) for entry in self.entries(repository)}
         return sorted(
             tag for tag in self.tags(repository) if tag.startswith(HISTORY.prefix) and tag.lower() not in read

@@ -23,15 +23,17 @@ NOT_RECORDED = "not recorded"
 
 
 class Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow")  # a later release's fields are repeated too
+    """Records that some tags of a row were moved to one image, by a publish or a rollback."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")  # fields from a later torchkiln are preserved
 
     row: str
     event: str = "publish"  # or "rollback", or one of a later release
     at: AwareDatetime
     digest: str = Field(pattern=DIGEST)  # of the row's own image
-    index: str | None = Field(None, pattern=DIGEST)  # what the tags held, where several rows share them
+    index: str | None = Field(None, pattern=DIGEST)  # the multi-platform index, if several rows share the tags
     recipe: str = ""
-    choices: str = ""  # the hash that a rollback of this image holds
+    choices: str = ""  # the hash that a rollback of this image puts a hold on
     commit: str = ""
     reason: str = NOT_RECORDED
     size: int = 0
@@ -39,9 +41,9 @@ class Entry(BaseModel):
     tags: tuple[str, ...] = ()  # without the repository; empty where they are not known
     platform: str = ""
     repositories: tuple[str, ...] = ()  # those that have the tags, if the entry is in a repository for records
-    # The digests that each tag held before. An entry is written before the move, and this tells whether that followed.
+    # Each tag's previous digests. An entry is written before its tags move, so these show whether the move happened.
     replaced: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    is_recorded: bool = Field(True, exclude=True)  # False for one that only tags and receipts tell of
+    is_recorded: bool = Field(True, exclude=True)  # False if it was reconstructed from tags and receipts
 
     @property
     def tagged_digest(self) -> str:
@@ -52,7 +54,10 @@ class Entry(BaseModel):
         return timed_key(name_hash(self.row), self.at)
 
     def is_for(self, platform: str) -> bool:
-        """Go by the row's id for an entry of commit 85512cd, which has no platform."""
+        """Return whether the entry is for this platform.
+
+        Entries from commit 85512cd have none, so their row's id decides.
+        """
         by_id = ARM64 if self.row.endswith(f"-{ARM64.name}") else AMD64
         return platform == (self.platform or by_id.platform)
 
@@ -62,7 +67,7 @@ class _File(BaseModel):
 
 
 def entry_for(row_id: str, image: Remote, tested: Pass | None, tags: Iterable[str], index: str | None) -> Entry:
-    """Return an entry with what the image itself tells. Its time is that of the build."""
+    """Return a history entry made from an image's own labels. Its time is the time of the build."""
     labels = image.config.labels
     inputs = inputs_of(labels)
     return Entry(
@@ -82,7 +87,7 @@ def entry_for(row_id: str, image: Remote, tested: Pass | None, tags: Iterable[st
 
 
 def after(entries: Iterable[Entry], at: datetime) -> datetime:
-    """Return that time, or one just after the last entry, whatever the other machines' clocks said."""
+    """Return `at`, or a time just after the last entry if another machine's clock was ahead."""
     return max([at, *(entry.at + timedelta(microseconds=1) for entry in entries)])
 
 

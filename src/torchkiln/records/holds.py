@@ -1,4 +1,4 @@
-"""A hold keeps every row from publishing what a rollback withdrew: the user's choices for that image."""
+"""Stores and finds holds. A hold stops every row from publishing the choices that a rollback withdrew."""
 
 from collections.abc import Iterable
 from datetime import datetime, timezone
@@ -22,13 +22,13 @@ class Hold(BaseModel):
     recipe: str
     at: AwareDatetime
     withdrawn: tuple[str, ...] = ()  # the digests of the row's own images, the latest last
-    to: str | None = None  # the digest of the row's image that came back
-    to_index: str | None = None  # and of the index, if the tags were to hold one
+    to: str | None = None  # the digest of the row's image that was restored
+    to_index: str | None = None  # the digest of the restored index, if the tags are multi-platform
     reason: str = ""
     released: bool = False
     tags: tuple[str, ...] = ()  # of the rows that were rolled back; empty from commit 85512cd
     moves: dict[str, str] = Field(default_factory=dict)  # the digest that the last rollback gave each tag that it moved
-    subject: str = Field("", exclude=True)  # the hash that is held, as its tag has it
+    subject: str = Field("", exclude=True)  # the hash that is held, taken from the hold's tag
 
     @property
     def summary(self) -> str:
@@ -42,7 +42,10 @@ class Hold(BaseModel):
         return row_tags.overlaps(self.tags) if self.tags else self.row in ("", row_tags.row.id)
 
     def moves_tag(self, tag: str) -> bool:
-        """Return False for a tag that stays on the withdrawn image, because it never held another."""
+        """Return whether the rollback moved this tag.
+
+        A tag that never had an earlier image stays on the withdrawn one.
+        """
         return tag in self.moves or tag not in self.tags
 
 
@@ -51,7 +54,7 @@ def release_advice(row_id: str) -> str:
 
 
 def find_holds(records: Records, hashes: Iterable[str]) -> list[Hold]:
-    """Return the holds on these hashes. Where there has never been one, each is one request to each repository."""
+    """Return the unreleased holds on these hashes. A hash without one costs a single request to each repository."""
     subjects = dict.fromkeys(map(short, hashes))
     return _unreleased(place for subject in subjects for place in _places(records, subject))
 
@@ -62,7 +65,7 @@ def find_legacy_holds(records: Records, recipe: str, row_id: str) -> list[Hold]:
     for published in records.published:
         try:
             keys = {tag.key for tag in records.catalog.record_tags(published, HOLD) if tag.subject == subject}
-        except RegistryError:  # a login may push, and not list
+        except RegistryError:  # a login may be allowed to push but not to list tags
             keys = {f"{name_hash(row_id)}-{subject}"}
         places += [(published, key) for key in sorted(keys - {subject})]
     return _unreleased(places)
@@ -85,7 +88,7 @@ def release_holds(records: Records, subject: str) -> None:
 
 
 def copy_holds(records: Records, published: Repository) -> None:
-    """Give the home each hold of a published repository, unless the home has a later word on the same hash."""
+    """Copy each hold from a published repository to its records repository, unless that has a newer version."""
     by_subject: dict[str, list[Hold]] = {}
     for key in {tag.key for tag in records.catalog.record_tags(published, HOLD)}:
         if hold := _read((published, key)):
@@ -101,7 +104,10 @@ def copy_holds(records: Records, published: Repository) -> None:
 
 
 def _place_in_home(records: Records, published: Repository, subject: str) -> Place:
-    """Name the published repository in the tag, because several projects may share a home."""
+    """Return where a hold is written.
+
+    In a records repository, which projects may share, the key names the published one.
+    """
     home = records.home_of[published]
     return (home, subject) if home is published else (home, f"{name_hash(name_in(home, published))}-{subject}")
 
@@ -126,7 +132,7 @@ def _read(place: Place) -> Hold | None:
     for document in HOLD.read_files(repository, key)[-1:]:
         try:
             return Hold.model_validate(document).model_copy(update={"subject": subject})
-        except ValidationError:  # it may not have been released
+        except ValidationError:  # a damaged hold still counts, as it may not have been released
             reason = f"its hold in {repository.name} is damaged"
             return Hold(row="", recipe=subject, at=datetime.now(timezone.utc), reason=reason, subject=subject)
     return None
@@ -137,6 +143,6 @@ def _write(place: Place, hold: Hold) -> None:
 
 
 def _unreleased(places: Iterable[Place]) -> list[Hold]:
-    """Count a hold that any one repository has, and each copy of it once."""
+    """Return the unreleased holds at these places, with copies of the same hold counted once."""
     holds = [hold for hold in map(_read, places) if hold and not hold.released]
     return list({(hold.subject, hold.at): hold for hold in holds}.values())

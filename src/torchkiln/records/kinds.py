@@ -30,7 +30,7 @@ class Kind:
     prefix: str
     key: str  # a pattern for the rest of the tag
     about: About
-    file: str = ""  # the JSON file that the record holds, if it is one
+    file: str = ""  # the name of the record's JSON file, if it has one
     is_rewritten: bool = False  # where tags are immutable, a new version then gets a suffix: -2, -3
 
     @cached_property
@@ -52,7 +52,7 @@ class Kind:
         return [manifest] if manifest else []
 
     def read_files(self, repository: Repository, key: str) -> list[Any]:
-        """Return the JSON of each version, the oldest first. A damaged one is None."""
+        """Return the JSON of each version of a record, the oldest first. A damaged version is None."""
         return [download_json(repository, manifest, self.file) for manifest in self.read(repository, key)]
 
     def write(self, repository: Repository, key: str, manifest: Manifest) -> None:
@@ -80,7 +80,7 @@ WHEEL = Kind("wheel", "torchkiln-wheel-", _SUBJECT, "wheel", is_rewritten=True)
 HOLD = Kind("hold", "torchkiln-hold-", f"({_NAME}-)?{_SUBJECT}", "choices", "hold.json", is_rewritten=True)
 MARKER = Kind("marker", "torchkiln-", "(?P<subject>records)", "repository", "records.json")
 
-# `gc` deletes in this order, so that what a kill leaves is whole, and the next run finds it.
+# `gc` deletes in this order, so that an interrupted run leaves a consistent state that the next run can finish.
 KINDS = (WORKING, IMAGE, STAGED, REFERRERS, SBOM, SIGNATURE, RECEIPT, HISTORY, WHEEL, HOLD, MARKER)
 
 
@@ -96,7 +96,7 @@ class RecordTag:
 
 @lru_cache(maxsize=100_000)
 def parse_tag(tag: str) -> RecordTag | None:
-    """Return None for a user's tag, and for one of a later torchkiln."""
+    """Parse the tag of a record. Return None for a user's tag, and for a kind that only a later torchkiln knows."""
     for kind in KINDS:
         if match := kind.pattern.fullmatch(tag):
             fields = match.groupdict()
@@ -110,12 +110,12 @@ def is_users_tag(tag: str) -> bool:
 
 
 def short(digest: str) -> str:
-    """Return the part of a digest, or of a plain hash, that a tag holds."""
+    """Return the first 32 hex digits of a digest or a hash, which is the form used in tags."""
     return digest.rpartition(":")[2][:32]
 
 
 def name_hash(name: str) -> str:
-    """Shorten a name that may not fit in a tag."""
+    """Return a short hash of a name, for a tag in which the name itself might not fit."""
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 

@@ -16,7 +16,7 @@ from torchkiln.records.store import Records
 
 
 def old_tags(records: Records, published: Repository) -> list[str]:
-    """Return the tags of a published repository that belong in its home."""
+    """Return the record tags in a published repository that now belong in its records repository."""
     if not records.is_separate:
         return []
     parsed = {tag: parse_tag(tag) for tag in records.catalog.tags(published)}
@@ -24,7 +24,10 @@ def old_tags(records: Records, published: Repository) -> list[str]:
 
 
 def copy_old_records(records: Records, progress: Progress) -> None:
-    """Copy what each home lacks, so that a retention rule can no longer take it. Until then it is read where it is."""
+    """Copy old records to the records repository, out of reach of retention rules.
+
+    Until then they are read in place.
+    """
     if records.was_copied:
         return
     records.was_copied = True
@@ -39,7 +42,7 @@ def copy_old_records(records: Records, progress: Progress) -> None:
 
 
 def remove_old_tags(records: Records, published: Repository, tags: Sequence[str], progress: Progress) -> list[str]:
-    """Remove those of these tags that the home has too, and return them. No image and no referrer is deleted."""
+    """Remove the tags that the records repository has a copy of, and return them. No image or referrer is deleted."""
     home = records.home_of[published]
     copy_holds(records, published)
     present = {tag.lower() for tag in home.tags()}
@@ -70,9 +73,9 @@ def _copy_missing(records: Records, published: Repository, tags: Sequence[str], 
             if manifest:
                 home.copy_contents(published, manifest)
                 home.put_once(tag, manifest)
-        except Refused as error:  # one that has lost a blob must not hold the rest back
+        except Refused as error:  # a record with a missing blob must not stop the others from being copied
             progress.warn(f"{published.name}:{tag} is not copied. {error.message}")
-    for entry in records.catalog.entries(published):  # these are written anew, to say which repository they are of
+    for entry in records.catalog.entries(published):  # these are rewritten, to name their published repository
         if HISTORY.tag(entry.key) in history:
             records.add_entry(entry, [home])
     progress.note(f"Copied the records of {published.name} to {home.name}. `torchkiln gc --yes` removes the old tags.")

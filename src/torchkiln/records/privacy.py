@@ -14,7 +14,10 @@ ABOUT = {"about": "torchkiln keeps its records here: earlier images, receipts, h
 
 
 def require_no_exposure(home: Repository, published: Sequence[Repository]) -> None:
-    """Create the repository with a harmless file, and then try to read that file without a login."""
+    """Raise ConfigError if the records repository is public and the published ones are private.
+
+    A records repository contains every image. To test it, this writes a harmless file and reads it without a login.
+    """
     require_no_public_creation(home)
     if not MARKER.exists(home, KEY):
         MARKER.write_file(home, KEY, json.dumps(ABOUT))
@@ -34,7 +37,10 @@ def require_no_public_creation(home: Repository) -> None:
 
 
 def _exists(repository: Repository) -> bool:
-    """Ask with the login. If that is denied too, Docker Hub and GHCR mean that there is no such repository."""
+    """Return whether the repository exists.
+
+    Docker Hub and GHCR deny access, even with a login, to one that does not.
+    """
     try:
         return repository.exists()
     except Denied:
@@ -49,7 +55,7 @@ def _is_public(home: Repository) -> bool:
 
 
 def _is_private(published: Repository) -> bool:
-    """Count a repository that is still to be made as private too, if the registry asks for a login to say so."""
+    """Return whether a repository needs a login. One that does not exist yet counts if the registry demands a login."""
     try:
         is_visible = Repository(published.connection.without_login()).exists()
     except Denied:

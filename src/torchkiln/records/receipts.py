@@ -1,4 +1,4 @@
-"""A receipt ties one image to the gates that it passed. docs/publishing.md gives the format."""
+"""Stores receipts, each of which records the gates that one image passed. docs/publishing.md gives the format."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -20,10 +20,12 @@ from torchkiln.wording import NOT_ON_GPU
 
 FORMAT = 1
 EARLIEST = datetime(1970, 1, 1, tzinfo=timezone.utc)
-MOST_AHEAD = timedelta(days=100 * 365)  # of another machine's clock
+MOST_AHEAD = timedelta(days=100 * 365)  # how far ahead another machine's clock may be
 
 
 class Pass(BaseModel):
+    """Records that an image passed one gate: when, on which device, and what the gate found in it."""
+
     model_config = ConfigDict(frozen=True)
 
     gate: str
@@ -68,7 +70,7 @@ class Receipt(BaseModel):
         return next((entry for entry in self.passes if entry.gate == gate), None)
 
     def why_not(self, gate: str) -> str:
-        """Why this receipt was not enough."""
+        """Return why this receipt does not let the image skip this gate."""
         if self.best(gate):
             return "it has trained only on a CPU"
         if self.passes:
@@ -76,7 +78,8 @@ class Receipt(BaseModel):
         return "it failed its last gate" if self.failed_at else "it has not passed the gate yet"
 
     def after(self, verdict: Verdict, gate: str, needs_gpu: bool, runner: str | None = None) -> "Receipt":
-        # Later than all that this receipt has seen, whatever the other machines' clocks said.
+        """Return this receipt with the result of a gate added."""
+        # Use a time after all those in the receipt, in case another machine's clock was ahead.
         now = max([datetime.now(timezone.utc), *(time + timedelta(microseconds=1) for time in self.times)])
         if not verdict.passed:
             return merged([self, Receipt(failed_at=now)])
@@ -98,7 +101,7 @@ class Receipt(BaseModel):
 
 
 def merged(receipts: Iterable[Receipt]) -> Receipt:
-    """For each gate, the best pass since the last failure: one on a GPU, else the newest. Newest first."""
+    """Merge receipts, keeping each gate's best pass since the last failure: one on a GPU, or else the newest."""
     receipts = list(receipts)
     failed_at = max(filter(None, (receipt.failed_at for receipt in receipts)), default=None)
     valid = [entry for receipt in receipts for entry in receipt.passes if not failed_at or entry.at > failed_at]
@@ -107,7 +110,7 @@ def merged(receipts: Iterable[Receipt]) -> Receipt:
 
 
 def parse_receipt(document: Any, image: str) -> Receipt | None:
-    """None if it is damaged, or is about another image."""
+    """Return the receipt in a JSON document, or None if it is damaged or is about another image."""
     if isinstance(document, dict) and isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise ConfigError(f"The receipt of {image} is from a newer torchkiln.", "Upgrade torchkiln.")
     try:
@@ -120,17 +123,17 @@ def parse_receipt(document: Any, image: str) -> Receipt | None:
 
 
 def fetch_receipt(repository: Repository, config_digest: str) -> Receipt | None:
-    """Return an empty receipt if the image has none there, and None if its last is damaged."""
+    """Return an image's receipt from a repository. It is empty if there is none, and None if the newest is damaged."""
     receipt: Receipt | None = Receipt()
     for document in RECEIPT.read_files(repository, short(config_digest)):
         found = parse_receipt(document, config_digest)
-        # A damaged one may have held a failure, so those before it count for nothing either.
+        # A damaged version may have recorded a failure, so the versions before it do not count either.
         receipt = found and merged([receipt or Receipt(), found]).model_copy(update={"image": config_digest})
     return receipt
 
 
 def stored_receipt(repositories: Iterable[Repository], image: Manifest) -> Receipt:
-    """Return what these repositories together say of an image."""
+    """Return the merged receipt that these repositories have for an image."""
     return merged(fetch_receipt(repository, str(image.config_digest)) or Receipt() for repository in repositories)
 
 
@@ -145,7 +148,7 @@ def store_receipt(
 
 
 def merge_receipt(source: Repository, target: Repository, key: str) -> None:
-    """Add what one repository's receipt says to the other's."""
+    """Merge a receipt from one repository into the same image's receipt in another."""
     for document in RECEIPT.read_files(source, key)[-1:]:
         image = document.get("image") if isinstance(document, dict) else None
         if isinstance(image, str) and short(image) == key and (receipt := fetch_receipt(source, image)):
@@ -153,7 +156,7 @@ def merge_receipt(source: Repository, target: Repository, key: str) -> None:
 
 
 def local_receipt(image_id: str) -> Receipt:
-    """What this machine's own gates found, published or not."""
+    """Return the receipt of the gates that ran on this machine, whether or not the image was published."""
     try:
         return parse_receipt(from_json(_local_path(image_id).read_bytes()), image_id) or Receipt()
     except (FileNotFoundError, ValueError):

@@ -20,7 +20,7 @@ MEDIA_TYPE = "application/vnd.cyclonedx+json"
 
 
 def fetch_sbom(records: Records, digest: str) -> bytes | None:
-    """Return the SBOM from the first repository that has a whole one."""
+    """Return an image's SBOM from the first repository that has an undamaged one, or None."""
     for source in records.sources:
         for manifest in SBOM.read(source, short(digest)):
             if len(manifest.blobs) == 2 and manifest.size <= MAX_BYTES:
@@ -41,11 +41,11 @@ def store_sbom(records: Records, image: Manifest, make: Callable[[], bytes | Non
     for repository in lacking:
         home = records.home_of[repository]
         try:
-            with suppress(Refused):  # once more, as the first runs in a repository all write one blob
+            with suppress(Refused):  # try twice, because parallel first runs in a repository race to write one blob
                 attach_sbom(repository, home, image, sbom)
                 continue
             attach_sbom(repository, home, image, sbom)
-        except RegistryError as error:  # a registry that takes only images must still get this one
+        except RegistryError as error:  # fall back to a plain image, for a registry that refuses artifacts
             progress.warn(f"The SBOM is not among the image's referrers in {repository.name}. {error.message}")
             if not SBOM.exists(home, short(image.digest)):
                 SBOM.write_file(home, short(image.digest), sbom.decode())
@@ -68,7 +68,7 @@ def _lacks_sbom(repository: Repository, home: Repository, image: Manifest) -> bo
 
 
 def save_listing(image_id: str, listing: Iterable[str]) -> None:
-    """Keep the listing for a later run that publishes on the strength of this machine's receipt."""
+    """Save an image's package listing, so that a later run can write its SBOM without running the gate again."""
     write_atomically(_listing_path(image_id), "\n".join(listing))
 
 

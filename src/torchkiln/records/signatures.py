@@ -1,4 +1,4 @@
-"""Signs a digest with cosign, once."""
+"""Signs published images with cosign, and records each signature so that no image is signed twice."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def sign(row: Row, records: Records, digest: str, progress: Progress) -> None:
 
 
 def sign_earlier(row: Row, records: Records, digest: str, progress: Progress) -> None:
-    """Sign an image that comes back: since it was signed, the key may have been replaced under the same name."""
+    """Sign an image that a rollback restores, unless the present key signed it. Keys can change under the same name."""
     if not row.sign:
         return
     signer = _Signer(row, row.sign, records)
@@ -61,7 +61,7 @@ def restore_signatures(records: Records, digest: str) -> None:
         return
     for published, home in records.home_of.items():
         keys = []
-        with suppress(RegistryError):  # a login may push, and not list
+        with suppress(RegistryError):  # a login may be allowed to push but not to list tags
             keys = [tag.key for tag in records.catalog.record_tags(home, SIGNATURE) if tag.subject == short(digest)]
         for signature in {manifest for key in keys for manifest in SIGNATURE.read(home, key)}:
             if is_detached(published, signature):
@@ -76,11 +76,11 @@ class _Signer:
         self.records = records
 
     def unsigned_in(self, digest: str) -> list[Repository]:
-        """Go by the key's name, so that this needs neither cosign nor the key."""
+        """Return the repositories with no signature under the key's name. This needs neither cosign nor the key."""
         return self._lacking(self._record_key(digest))
 
     def not_signed_by_this_key(self, digest: str) -> list[Repository]:
-        """Go by the public key, because another key may have had the same name."""
+        """Return the repositories with no signature by this public key. An earlier key may have had the same name."""
         return self._lacking(self._record_key(digest, self._public_key))
 
     def check(self) -> None:
@@ -104,7 +104,7 @@ class _Signer:
 
     @cached_property
     def _public_key(self) -> str:
-        """Return an empty text where signing is keyless."""
+        """Return the public key, or an empty string if signing is keyless."""
         if not self.signing.key:
             return ""
         advice = "Check `sign`, and set COSIGN_PASSWORD: to nothing, if the key has no password."
@@ -112,7 +112,10 @@ class _Signer:
         return self._run(failure, "public-key", *self._key()).strip()
 
     def _sign(self, repository: Repository, digest: str) -> None:
-        """The signature also gets a tag. That says that it exists, and keeps it from being collected as untagged."""
+        """Sign a digest, and tag the signature.
+
+        The tag records that it exists, and protects it from garbage collection.
+        """
         before, image = referrers(repository, digest), f"{repository.name}@{digest}"
         options = ["--yes", *self._key()]
         if not self.signing.transparency_log:
@@ -131,7 +134,7 @@ class _Signer:
 
         if added := [each for each in referrers(repository, digest) if each not in before]:
             signature = repository.manifest(added[-1])
-        else:  # it is elsewhere, as under COSIGN_REPOSITORY
+        else:  # the signature is stored elsewhere, as with COSIGN_REPOSITORY
             text = json.dumps({"signed": SIGNATURE.tag(self._record_key(digest))})
             signature = upload_file(repository, SIGNATURE.file, text)
         home = self.records.home_of[repository]

@@ -13,9 +13,9 @@ from torchkiln.records.privacy import require_no_exposure
 
 
 class Records:
-    """Gives each published repository a home for its records: the one that `records` names, or else itself.
+    """Maps each published repository to its "home": the records repository that `records` names, or else itself.
 
-    Records are read from the published repositories too, which hold all that was written before `records` was set.
+    Records are also read from the published repositories, which contain those written before `records` was set.
     """
 
     def __init__(self, published: Sequence[Repository], homes: Sequence[Repository], catalog: Catalog) -> None:
@@ -36,7 +36,10 @@ class Records:
         return [repository for repository in self.published if self.home_of[repository] is home]
 
     def check_privacy(self) -> None:
-        """Refuse a home that would make a private image public. Call this before the first write."""
+        """Raise ConfigError if a records repository would make a private image public.
+
+        Call this before the first write.
+        """
         with self._checking:
             if not self._is_checked:
                 for home in self.homes:
@@ -52,7 +55,7 @@ class Records:
         return find_image(self.sources, digest)
 
     def keep_image(self, image: Remote) -> None:
-        """Tag an image or an index in every home, so that no collection of untagged manifests takes it."""
+        """Tag an image or an index in every records repository, to protect it from garbage collection."""
         for home in self.homes:
             if not IMAGE.exists(home, short(image.manifest.digest)):
                 if home is not image.repository:
@@ -76,7 +79,10 @@ class Records:
 
 
 def name_in(home: Repository, published: Repository) -> str:
-    """Leave out the host where it is the home's own, so that a registry may be reached under several names."""
+    """Return the name by which a records repository refers to a published one.
+
+    The host is left out if both have the same one, so that a registry may be reached under several names.
+    """
     if published.connection.host == home.connection.host:
         return f"/{published.connection.path}"
     return normalised(published.name)

@@ -14,12 +14,12 @@ Outcome = Literal["moved", "stayed", "missing"]
 
 
 class RowTags:
-    """Matches a row's tags of any day and any commit.
+    """Recognises a row's tags, including those that it had on other days and commits, and its entries in history.
 
-    A tag names the date or the commit if it holds it, however the template came by it.
+    A tag counts as dated or as naming the commit if it contains the present date or commit, whatever its template.
 
-    An entry that has one of the row's tags is in the row's history. The row `owns` it, and so may withdraw it, unless
-    it `is_of_another` row or branch, which it can only be if it also has a tag that this row lacks.
+    An entry with one of the row's tags is in the row's history. The row `owns` that entry, and so may withdraw it,
+    unless another row or branch published it. That is only possible if the entry also has a tag that this row lacks.
     """
 
     def __init__(self, row: Row) -> None:
@@ -63,9 +63,9 @@ class RowTags:
 
 
 def confirmed(entries: Sequence[Entry], live: Mapping[str, Collection[str]]) -> list[Entry]:
-    """Take out of each entry the tags that never moved, because its run was killed, refused or overtaken.
+    """Return the entries without the tags that never moved, because the run was killed, refused or overtaken.
 
-    The entries are of one platform, the oldest first. `live` has the digests that some tags hold now.
+    The entries are of one platform, the oldest first. `live` has the present digests of some tags.
     """
     of_tag: dict[str, list[Entry]] = {}
     for entry in entries:
@@ -84,23 +84,23 @@ def confirmed(entries: Sequence[Entry], live: Mapping[str, Collection[str]]) -> 
 
 
 def _outcomes(tag: str, entries: Sequence[Entry], live: Collection[str] | None) -> Iterator[tuple[Entry, Outcome]]:
-    """Compare each entry with what the tag held next: what the following move replaced, or else what it holds now."""
-    held_next = live
+    """Yield each entry with whether it moved this tag, judged by the digest that the tag was next seen to have."""
+    next_digests = live
     for position, entry in reversed(list(enumerate(entries))):
         before = entry.replaced.get(tag)
         outcome: Outcome = "moved"
-        if before is not None and held_next is not None and entry.tagged_digest not in held_next:
-            if not held_next:
+        if before is not None and next_digests is not None and entry.tagged_digest not in next_digests:
+            if not next_digests:
                 outcome = "moved" if before else "missing"
-            elif set(held_next) <= {*before, *_rival_digests(tag, entries, position)}:
+            elif set(next_digests) <= {*before, *_rival_digests(tag, entries, position)}:
                 outcome = "stayed"
         if outcome != "stayed":
-            held_next = before
+            next_digests = before
         yield entry, outcome
 
 
 def _rival_digests(tag: str, entries: Sequence[Entry], position: int) -> list[str]:
-    """Return the images of the runs that set out to replace the same one just before, of which only one can win."""
+    """Return the images of earlier runs that tried to replace the same image. Only one such run can have succeeded."""
     before = entries[position].replaced.get(tag)
     earlier = (entries[number] for number in reversed(range(position)))
     return [entry.tagged_digest for entry in takewhile(lambda entry: entry.replaced.get(tag) == before, earlier)]

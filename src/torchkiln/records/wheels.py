@@ -26,7 +26,7 @@ WHEEL_NAME = re.compile(r"\w[\w.+!]*(-[\w.+!]+){4,5}\.whl", re.ASCII)
 
 
 class DamagedWheel(Exception):
-    """The tag holds something else, or the registry has lost or damaged a part of the wheel."""
+    """The tag points to something else, or the registry has lost or damaged a part of the wheel."""
 
 
 def download_wheel(repository: Repository, key: str, folder: Path, step: Step) -> Path:

@@ -1,1 +1,1 @@
-"""An image's packages as a CycloneDX document, and what a scanner finds in one."""
+"""Writes an image's packages as a CycloneDX SBOM, and scans an SBOM for vulnerabilities."""

@@ -1,10 +1,10 @@
-"""The packages that an SBOM lists."""
+"""Reads the list of packages from an SBOM."""
 
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
-LOCKED = "torchkiln:locked"  # the property of a package that is the lock's
+LOCKED = "torchkiln:locked"  # the CycloneDX property that marks a package from the row's lock
 SOURCE = "aquasecurity:trivy:SrcName"
 
 
@@ -13,7 +13,7 @@ class Package:
     kind: str  # its purl's type: pypi, conda, deb or rpm, and generic for Python itself
     name: str
     version: str
-    source: str = ""  # the package that a system's was built from
+    source: str = ""  # for a system package, the source package that it was built from
     is_locked: bool = False
 
     @property
@@ -39,7 +39,7 @@ class _Bom(BaseModel):
 
 
 def packages_in(sbom: bytes) -> list[Package] | None:
-    """None if it is damaged."""
+    """Return the packages that an SBOM lists, or None if it is damaged."""
     try:
         bom = _Bom.model_validate_json(sbom)
     except ValidationError:

@@ -14,7 +14,7 @@ from torchkiln.lock.file import Lock, Pin, Source
 from torchkiln.row import Row
 from torchkiln.sbom.scanners import Vulnerability
 
-# torch requires exactly one release of each of these, or they of torch.
+# The release of torch determines the release of each of these.
 TIED_TO_TORCH = ("torch", "torchvision", "torchaudio", "triton", "cuda-toolkit", "cuda-bindings")
 NOT_TIED = ("nvidia-ml-py",)
 
@@ -26,7 +26,10 @@ class Remedy:
 
 
 def remedy(found: Vulnerability, row: Row, lock: Lock | None, locked: Collection[str]) -> Remedy:
-    """`lock` is the checkout's. `locked` names the packages that the image has from its own lock."""
+    """Return how to remove a vulnerability from a row's image.
+
+    `lock` is the lock in the checkout. `locked` names the packages that the scanned image installed from its own lock.
+    """
     if not found.fixed_in:
         return Remedy("none", "no fix is out")
     name = canonicalize_name(found.package)
@@ -48,7 +51,7 @@ def remedy(found: Vulnerability, row: Row, lock: Lock | None, locked: Collection
     for source, requirement in _limits(row):
         if canonicalize_name(requirement.name) == name and _rules_out(requirement, fixes):
             return Remedy("edit", f"not `lock --upgrade`: {source} has {requirement}")
-    return Remedy("upgrade", "`torchkiln lock --upgrade`, unless another package holds it back")
+    return Remedy("upgrade", "`torchkiln lock --upgrade`, unless another package prevents that")
 
 
 def _limits(row: Row) -> Iterator[tuple[str, Requirement]]:
@@ -63,7 +66,10 @@ def _limits(row: Row) -> Iterator[tuple[str, Requirement]]:
 
 
 def _rules_out(requirement: Requirement, fixes: Collection[Version]) -> bool:
-    """Only an upper bound can: a later release has the fix too."""
+    """Return whether the requirement excludes every fixed version.
+
+    Lower bounds never do: later releases have the fix.
+    """
     bounds = [each for each in requirement.specifier if each.operator in ("<", "<=", "==", "===", "~=")]
     is_allowed = any(all(bound.contains(fix, prereleases=True) for bound in bounds) for fix in fixes)
     return bool(requirement.url) or (bool(fixes) and not is_allowed)

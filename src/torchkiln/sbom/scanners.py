@@ -99,7 +99,7 @@ def find_scanner(wanted: str) -> str:
 
 
 def scan(scanner: str, sbom: bytes, settings_folder: Path) -> list[Vulnerability]:
-    """The worst first. The scanner reads its own settings, such as what to ignore, from that folder."""
+    """Run the scanner and return its findings, the most severe first. It reads its settings from `settings_folder`."""
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
         source, report = Path(folder, "sbom.cdx.json"), Path(folder, "report.json")
         source.write_bytes(sbom)
@@ -117,7 +117,7 @@ def scan(scanner: str, sbom: bytes, settings_folder: Path) -> list[Vulnerability
         )
         text = report.read_bytes() if report.exists() else b""
     failure = MachineError(f"{scanner} failed.", "Check that it can get its database.", output=done.stderr)
-    if done.returncode not in ((0, 2) if scanner == "grype" else (0,)):  # 2 is for a threshold in its own settings
+    if done.returncode not in ((0, 2) if scanner == "grype" else (0,)):  # grype exits with 2 at its own threshold
         raise failure
     try:
         found = (_GrypeReport if scanner == "grype" else _TrivyReport).model_validate_json(text).findings()

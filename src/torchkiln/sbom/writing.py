@@ -1,4 +1,7 @@
-"""From the gate's listing and the lock to CycloneDX. The library is slow to import, so import this only to write."""
+"""Writes a CycloneDX SBOM from the gate's package listing and the lock.
+
+The CycloneDX library is slow to import, so import this module only when an SBOM is written.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -17,7 +20,7 @@ from torchkiln.lock.file import Pin
 from torchkiln.sbom.packages import LOCKED
 
 
-class _Entry(NamedTuple):
+class _Listed(NamedTuple):
     kind: str
     name: str
     version: str
@@ -29,21 +32,25 @@ class _Entry(NamedTuple):
 def sbom_text(
     name: str, digest: str, listing: Iterable[str], pins: Sequence[Pin], python: str | None, at: datetime
 ) -> str:
-    """`listing` is as gate/probe/listing.py writes it. A pin lends its hashes only to the version that it names."""
+    """Return an image's SBOM as JSON.
+
+    `listing` has the format that gate/probe/listing.py writes. A package gets a pin's hashes only if it has the pinned
+    version.
+    """
     fields = (line.split("|") for line in sorted(set(listing)))
-    entries = [_Entry(*each) for each in fields if len(each) == len(_Entry._fields) and each[1]]
-    system = next((entry for entry in entries if entry.kind == "os"), None)
+    items = [_Listed(*each) for each in fields if len(each) == len(_Listed._fields) and each[1]]
+    system = next((item for item in items if item.kind == "os"), None)
     by_name = {pin.name: pin for pin in pins}
 
-    components = [_python_package(entry, by_name) for entry in entries if entry.kind == "pypi"]
-    components += [_library(PackageURL("conda", None, *entry[1:3])) for entry in entries if entry.kind == "conda"]
-    components += [_system_package(entry, system) for entry in entries if entry.kind in ("deb", "rpm")]
+    components = [_python_package(item, by_name) for item in items if item.kind == "pypi"]
+    components += [_library(PackageURL("conda", None, *item[1:3])) for item in items if item.kind == "conda"]
+    components += [_system_package(item, system) for item in items if item.kind in ("deb", "rpm")]
     if python:
         components.append(_library(PackageURL("generic", None, "python", python)))
     if system:
         components.append(_operating_system(system))
 
-    # The same bytes each time, so that a run which was cut short leaves no second SBOM.
+    # The serial number is derived from the image, so that repeating an interrupted run writes the same SBOM.
     bom = Bom(components=components, serial_number=uuid5(NAMESPACE_URL, f"{name}@{digest}"))
     bom.metadata.timestamp = at
     purl = PackageURL("oci", None, name.rpartition("/")[2], digest, {"repository_url": name})
@@ -66,9 +73,9 @@ def _library(purl: PackageURL, properties: Mapping[str, str] | None = None, hash
     )
 
 
-def _python_package(entry: _Entry, pins: Mapping[str, Pin]) -> Component:
-    purl, pin = PackageURL("pypi", None, entry.name, entry.version), pins.get(entry.name)
-    if pin and _is_pinned_version(pin, entry.version):
+def _python_package(item: _Listed, pins: Mapping[str, Pin]) -> Component:
+    purl, pin = PackageURL("pypi", None, item.name, item.version), pins.get(item.name)
+    if pin and _is_pinned_version(pin, item.version):
         return _library(purl, {LOCKED: "true"}, pin.hashes)
     return _library(purl)
 
@@ -82,22 +89,25 @@ def _is_pinned_version(pin: Pin, installed: str) -> bool:
         return False
 
 
-def _system_package(entry: _Entry, system: _Entry | None) -> Component:
-    """Advisories name source packages. grype reads those from the purl, and trivy from properties of its own."""
-    qualifiers = {"arch": entry.architecture, "distro": f"{system.name}-{system.version}" if system else ""}
-    number, source, source_version = entry.version, entry.source, entry.source_version
-    if entry.kind == "rpm":  # "1:3.0.7-27.el9", from "openssl-3.0.7-27.el9.src.rpm"
-        epoch, _, number = entry.version.rpartition(":")
+def _system_package(item: _Listed, system: _Listed | None) -> Component:
+    """Return the component for a deb or rpm package, with its source package, which advisories refer to.
+
+    grype reads the source package from the purl, and trivy from its own properties.
+    """
+    qualifiers = {"arch": item.architecture, "distro": f"{system.name}-{system.version}" if system else ""}
+    number, source, source_version = item.version, item.source, item.source_version
+    if item.kind == "rpm":  # "1:3.0.7-27.el9", from "openssl-3.0.7-27.el9.src.rpm"
+        epoch, _, number = item.version.rpartition(":")
         qualifiers |= {"epoch": "" if epoch == "0" else epoch, "upstream": source if "-" in source else ""}
         source, source_version = qualifiers["upstream"].rsplit("-", 2)[0], number
     elif source:
         qualifiers["upstream"] = f"{source}@{source_version}"
-    purl = PackageURL(entry.kind, system.name if system else None, entry.name, number, qualifiers)
+    purl = PackageURL(item.kind, system.name if system else None, item.name, number, qualifiers)
     for_trivy = {"SrcName": source, "SrcVersion": source_version, "SrcEpoch": qualifiers.get("epoch", "")}
     return _library(purl, {f"aquasecurity:trivy:{name}": value for name, value in for_trivy.items()})
 
 
-def _operating_system(system: _Entry) -> Component:
+def _operating_system(system: _Listed) -> Component:
     for_grype = {"syft:distro:id": system.name, "syft:distro:versionID": system.version}
     return Component(
         type=ComponentType.OPERATING_SYSTEM,

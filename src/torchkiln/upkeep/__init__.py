@@ -1,1 +1,1 @@
-"""What is done with images once they are published: history, rollback, searches and cleaning up."""
+"""Manages published images: history, rollback, package searches and garbage collection."""

@@ -25,16 +25,23 @@ CANNOT_DELETE = (
     "Let this login delete, or give registry:2 REGISTRY_STORAGE_DELETE_ENABLED=true.\n"
     "GHCR and Docker Hub delete only through their own APIs: `torchkiln gc --json` lists the digests."
 )
-FEW_TAGS = 2  # so many of the user's are all read before each image; with more, about one is for each
+FEW_TAGS = 2  # with this many user tags, all are read before each image; with more, about one for each image
 
 
 class Collector:
+    """Deletes the garbage that a survey found, while other runs may be publishing.
+
+    A registry deletes a manifest with all its tags, and has no conditional delete. So the tags are read again before
+    and after an image is deleted. An image that a run has tagged meanwhile is spared, or is restored with that run's
+    tags.
+    """
+
     def __init__(self, survey: Survey, progress: Progress) -> None:
         self.survey = survey
         self.progress = progress
         self.deleted: dict[Stored, Manifest] = {}
         self.moved: list[str] = []  # each `repository:tag` that is now only in the repository for records
-        self._doomed = set(survey.garbage)
+        self._to_delete = set(survey.garbage)
         self._claimed: set[str] = set()
         self._unchecked: list[Stored] = []  # the images that were deleted since the tags were last read
         self._entries = {entry.key for records in survey.groups for entry in records.entries()}
@@ -56,7 +63,7 @@ class Collector:
 
     def _remove_old_tags(self, records: Records) -> None:
         old_tags = {each: tags for each in records.published if (tags := self.survey.old_tags.get(each))}
-        # Only an old working tag may tell of these images, so they get an entry first.
+        # An old working tag may be the only trace of these images, so they get a history entry first.
         for entry in self.survey.retention.unrecorded.get(records, ()) if old_tags else ():
             if records.find_image(entry.digest):
                 keep_images(records, entry)
@@ -67,7 +74,10 @@ class Collector:
             self.moved += [f"{published.name}:{tag}" for tag in removed]
 
     def _delete_all(self) -> None:
-        """Delete in order. The more tags there are, the more images go between two reads, so the cost stays linear."""
+        """Delete the garbage in order.
+
+        With more tags, more images are deleted between two checks, so the cost stays linear.
+        """
         users_tags = sum(is_users_tag(tag) for tags in self._tags.values() for tag in tags)
         per_read = 1 if users_tags <= FEW_TAGS else users_tags
         per_list = max((repository.pages_in_list for repository in self._tags), default=1)
@@ -79,7 +89,7 @@ class Collector:
                 of_row = self.survey.tags_of_rows.get(self.survey.retention.owners.get(each.digest, ""), ())
                 self._check(of_row if position % per_read else None, with_lists=position % per_list == 0)
             repository = self.survey.repositories[each.repository]
-            if each in self._doomed and (manifest := repository.find_manifest(each.digest)):
+            if each in self._to_delete and (manifest := repository.find_manifest(each.digest)):
                 if is_image:
                     self._unchecked.append(each)
                 with _explaining_refusal():
@@ -87,7 +97,10 @@ class Collector:
                 self.deleted[each] = manifest
 
     def _check(self, only: Collection[str] | None = None, *, with_lists: bool = True) -> None:
-        """Read the user's tags again, or `only` some. Spare what has been claimed, and restore it if it is deleted."""
+        """Read the user's tags again, or `only` some.
+
+        Spare each newly tagged image, and restore it if it was deleted.
+        """
         claims, missing = len(self._claimed), []
         for repository, known in self._tags.items():
             names = [tag for tag in known if is_users_tag(tag) and (only is None or tag in only)]
@@ -114,7 +127,7 @@ class Collector:
             )
 
     def _read_tags(self, repository: Repository, names: Sequence[str]) -> list[str]:
-        """Claim what a new or a moved tag holds. Return the tags that are gone."""
+        """Read these tags, and protect the image of each new or moved one. Return the tags that no longer exist."""
         known, missing = self._tags[repository], []
         for tag, digest in zip(names, parallel_map(repository.digest_of_tag, names), strict=True):
             if digest is None and tag in known:
@@ -130,10 +143,10 @@ class Collector:
         if manifest := repository.find_manifest(digest):
             self._claimed.update(manifest.platforms.values())
         if (record := parse_tag(tag)) and record.kind is STAGED:
-            self._claimed.update(each.digest for each in self._doomed if short(each.digest) == record.subject)
+            self._claimed.update(each.digest for each in self._to_delete if short(each.digest) == record.subject)
 
     def _tags_of_new_entries(self) -> dict[tuple[Repository, str], str]:
-        """Claim the images that runs have published since, and return the digest that they gave each tag."""
+        """Protect the images that other runs have published meanwhile, and return each tag's new digest."""
         wanted: dict[tuple[Repository, str], str] = {}
         seen = set(self._entries)
         for records in self.survey.groups:
@@ -147,8 +160,10 @@ class Collector:
     def _spare_claimed(self, wanted: dict[tuple[Repository, str], str]) -> None:
         needs = self.survey.needs
         still = set(garbage(self.survey.stored, replace(needs, pinned={*needs.pinned, *self._claimed})))
-        self._doomed = {each for each in self._doomed if (each.copy_of or each) in still}
-        for each in reversed([each for each in self.deleted if each not in self._doomed]):  # an index after its images
+        self._to_delete = {each for each in self._to_delete if (each.copy_of or each) in still}
+        for each in reversed(
+            [each for each in self.deleted if each not in self._to_delete]
+        ):  # an index after its images
             repository = self.survey.repositories[each.repository]
             new_tags = [tag for (where, tag), digest in wanted.items() if where is repository and digest == each.digest]
             _restore(repository, self.deleted.pop(each), [*each.tags, *new_tags])

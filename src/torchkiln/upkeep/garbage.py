@@ -21,7 +21,7 @@ class Stored:
     config: str | None = None
     blobs: Mapping[str, int] = field(default_factory=dict, compare=False)  # their sizes
     built: datetime | None = None  # None where it is not known
-    wheels: tuple[str, ...] = ()  # the keys of the cached wheels that it holds
+    wheels: tuple[str, ...] = ()  # the keys of the cached wheels that the image contains
     copy_of: "Stored | None" = None  # the record, for a manifest that a published repository has without a tag
 
     @cached_property
@@ -30,7 +30,10 @@ class Stored:
 
     @cached_property
     def kind(self) -> str:
-        """Return "foreign" for anything that has a user's tag, or tags of several kinds."""
+        """Return the kind of manifest, such as "image".
+
+        It is "foreign" if it has a user's tag or tags of several kinds.
+        """
         if self.copy_of:
             return self.copy_of.kind
         kinds = {tag.kind.name for tag in self.record_tags}
@@ -42,21 +45,23 @@ class Stored:
 
     @property
     def subjects(self) -> set[str]:
-        """Return what its tags name: the start of a digest, a recipe or a wheel's key."""
+        """Return the hashes in its record tags: the start of a digest, a recipe or a wheel's key."""
         return {tag.subject for tag in self.record_tags}
 
 
 @dataclass(frozen=True)
 class Needs:
+    """Lists what must stay in the registry, and what `gc` is allowed to delete."""
+
     kept: Collection[str]  # the digests that a tag's last images or a hold lead to
     owned: Collection[str]  # every digest in the history of the rows that are cleaned
     recorded: Mapping[str, str]  # the digest that each of their history tags is about, by the tag in lower case
-    recipes: Collection[str]  # the starts of those that this checkout would build
-    wheels: Collection[str]  # and the keys of their wheels
-    current: Collection[str]  # the images that a run finds under a row's tags, and so needs no staged copy of
-    staging: Collection[str]  # the names of those repositories
-    recent: datetime  # what was built or staged since may belong to a run in flight
-    takes_unowned: bool  # every row is cleaned, so what belongs to none may go too
+    recipes: Collection[str]  # the shortened recipes that this checkout would build
+    wheels: Collection[str]  # the keys of those recipes' wheels
+    current: Collection[str]  # the images under the rows' tags, whose staged copies are no longer needed
+    staging: Collection[str]  # the names of the staging repositories
+    recent: datetime  # anything built or staged after this may belong to a run in progress
+    takes_unowned: bool  # every row is cleaned, so manifests that belong to no row may be deleted too
     pinned: Collection[str] = ()  # the digests that stay in every repository, even in staging
     last_published: Mapping[str, datetime] = field(default_factory=dict)  # by the start of a digest
 
@@ -69,27 +74,27 @@ def garbage(stored: Sequence[Stored], needs: Needs) -> list[Stored]:
     lasting = _Manifests([each for each in stored if each.repository not in needs.staging], needs)
     stagings = [_Manifests([each for each in stored if each.repository == name], needs) for name in needs.staging]
 
-    doomed = lasting.unneeded_images([*needs.kept, *pinned])
+    to_delete = lasting.unneeded_images([*needs.kept, *pinned])
     for staging in stagings:
-        doomed |= staging.unneeded_staged_images(pinned)
-    survivors = [each for each in stored if each not in doomed and each.kind != "wheel"]
+        to_delete |= staging.unneeded_staged_images(pinned)
+    survivors = [each for each in stored if each not in to_delete and each.kind != "wheel"]
     configs = {short(each.config) for each in survivors if each.config}
     wheels = {key for each in survivors for key in each.wheels}.union(needs.wheels)
-    doomed |= {*lasting.companions(doomed, configs), *lasting.wheels(wheels)}
-    doomed |= {each for each in stored if each.kind == STAGED.name and _is_expired(each, awaited, needs)}
+    to_delete |= {*lasting.companions(to_delete, configs), *lasting.wheels(wheels)}
+    to_delete |= {each for each in stored if each.kind == STAGED.name and _is_expired(each, awaited, needs)}
     for scope in (lasting, *stagings):
-        doomed -= scope.reached_from(each.digest for each in scope.tagged if each not in doomed)
-    return sorted(doomed, key=lambda each: (ORDER.index(each.kind), each.repository, each.tags))
+        to_delete -= scope.reached_from(each.digest for each in scope.tagged if each not in to_delete)
+    return sorted(to_delete, key=lambda each: (ORDER.index(each.kind), each.repository, each.tags))
 
 
-def freed_bytes(stored: Sequence[Stored], doomed: Collection[Stored]) -> int:
+def freed_bytes(stored: Sequence[Stored], to_delete: Collection[Stored]) -> int:
     """Return the most that deleting frees. A registry stores a blob once for all its repositories."""
 
     def blobs(manifests: Iterable[Stored]) -> dict[tuple[str, str], int]:
         return {(each.repository.split("/")[0], blob): size for each in manifests for blob, size in each.blobs.items()}
 
-    staying = blobs(set(stored).difference(doomed))
-    return sum(size for blob, size in blobs(doomed).items() if blob not in staying)
+    staying = blobs(set(stored).difference(to_delete))
+    return sum(size for blob, size in blobs(to_delete).items() if blob not in staying)
 
 
 def _awaiting_a_gpu(stored: Sequence[Stored], needs: Needs) -> set[str]:
@@ -108,6 +113,8 @@ def _is_expired(mark: Stored, awaited: Collection[str], needs: Needs) -> bool:
 
 
 class _Manifests:
+    """Finds the unneeded manifests among those of some repositories."""
+
     def __init__(self, stored: Sequence[Stored], needs: Needs) -> None:
         self.needs = needs
         self.stored = stored
@@ -133,7 +140,7 @@ class _Manifests:
         return images | {each for each in unneeded if each.kind == "index" and not staying.issuperset(each.children)}
 
     def unneeded_staged_images(self, pinned: Iterable[str]) -> set[Stored]:
-        """Return only what was staged, because the repository may be one that another project publishes to."""
+        """Return the unneeded staged images only, because another project may publish to the staging repository."""
 
         def is_only_staged(each: Stored) -> bool:
             return each.kind in ("image", STAGED.name) and {tag.kind for tag in each.record_tags} <= {WORKING, STAGED}
@@ -146,12 +153,12 @@ class _Manifests:
         images = [each for each in unneeded if each.kind == "image" and is_only_staged(each)]
         return {each for each in images if self._is_done_with(each) and (is_ours(each) or not is_shared)}
 
-    def companions(self, doomed: Collection[Stored], configs: Collection[str]) -> Iterator[Stored]:
+    def companions(self, to_delete: Collection[Stored], configs: Collection[str]) -> Iterator[Stored]:
         """Yield the records of images that are gone. `configs` are those of the images that stay, in any repository."""
-        gone = [each for each in self.stored if each in doomed]
+        gone = [each for each in self.stored if each in to_delete]
         staying = set(map(short, self.by_digest.keys() - {each.digest for each in gone}))
         of_the_gone = {short(digest) for each in gone for digest in (each.digest, each.config or "")}
-        of_the_rows = of_the_gone.union(map(short, self.needs.owned))  # a run that was killed may have taken some
+        of_the_rows = of_the_gone.union(map(short, self.needs.owned))  # an interrupted gc may have deleted some images
         # Other tools write tags for referrers too, even for images that are in another repository.
         ours = of_the_gone.union(*(each.subjects for each in self.tagged if each.kind in ("sbom", "signature")))
         for each in self.tagged:
@@ -167,9 +174,9 @@ class _Manifests:
                 if is_orphan and (kind is not REFERRERS or each.subjects <= ours):
                     yield each
 
-    def wheels(self, held: Collection[str]) -> Iterator[Stored]:
+    def wheels(self, needed: Collection[str]) -> Iterator[Stored]:
         for each in self.tagged:
-            if each.kind == "wheel" and each.subjects.isdisjoint(held) and self._is_abandoned(each):
+            if each.kind == "wheel" and each.subjects.isdisjoint(needed) and self._is_abandoned(each):
                 yield each
 
     def _unreached(self, roots: Iterable[str]) -> list[Stored]:
@@ -177,7 +184,10 @@ class _Manifests:
         return [each for each in self.tagged if each not in needed]
 
     def _wanted_by_the_checkout(self, published: Collection[str]) -> Iterator[str]:
-        """Yield whole series of working tags, because a run reads one only up to its first gap."""
+        """Yield the images under the working tags of this checkout's recipes.
+
+        Each numbered series is kept whole, because a run reads a series only up to its first gap.
+        """
         series: dict[tuple[str, str], dict[int, str]] = {}
         for each in self.tagged:
             for tag in each.record_tags:

@@ -1,4 +1,4 @@
-"""Finds what a row's tags have held: the entries on record, and what tags and receipts tell of other images."""
+"""Reads a row's history: the recorded entries, and entries reconstructed from the tags and receipts of other images."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,6 +28,8 @@ from torchkiln.wording import quoted
 
 @dataclass(frozen=True)
 class History:
+    """Contains one row's published images, the present digests of its tags, and its holds."""
+
     row: Row
     row_tags: RowTags
     records: Records
@@ -37,37 +39,42 @@ class History:
     holds: Sequence[Hold]  # on the row's images, the oldest first
     every_hold: Sequence[Hold]  # in its repositories
 
-    def held_by(self, name: str) -> set[str | None]:
-        """Return the digests that the tags of this name hold. None stands for a repository that lacks the tag."""
+    def digests_of(self, name: str) -> set[str | None]:
+        """Return the digest of this tag in each published repository. None means that a repository lacks the tag."""
         return {self.tagged.get(f"{repository.name}:{name}") for repository in self.records.published}
 
     def is_under_a_tag(self, entry: Entry, names: Iterable[str]) -> bool:
-        return any(name in entry.tags and entry.tagged_digest in self.held_by(name) for name in names)
+        return any(name in entry.tags and entry.tagged_digest in self.digests_of(name) for name in names)
 
     @cached_property
     def current(self) -> Entry | None:
-        """Return the image that the row's tags give, and prefer one that is not withdrawn, and then the row's own."""
+        """Return the image that the row's tags point to.
+
+        One that is not withdrawn is preferred, and then the row's own.
+        """
         if not self.row_tags.moving:
             return self.own_current
-        held = [entry for entry in self.entries if self.is_under_a_tag(entry, self.row_tags.moving)]
-        good = [entry for entry in held if entry.digest not in self.withdrawn]
-        return max(good or held, key=self.closeness, default=None)
+        tagged = [entry for entry in self.entries if self.is_under_a_tag(entry, self.row_tags.moving)]
+        good = [entry for entry in tagged if entry.digest not in self.withdrawn]
+        return max(good or tagged, key=self.closeness, default=None)
 
     @cached_property
     def own_current(self) -> Entry | None:
-        """Return the image that a rollback withdraws: the newest of the row's own that one of its tags holds."""
+        """Return the image that a rollback would withdraw: the row's newest that one of its tags points to."""
         names = self.row_tags.moving or self.row.tag_names
-        held = max((entry for entry in self.own if self.is_under_a_tag(entry, names)), key=self.closeness, default=None)
+        tagged = max(
+            (entry for entry in self.own if self.is_under_a_tag(entry, names)), key=self.closeness, default=None
+        )
         if self.row_tags.moving:
-            return held
+            return tagged
         # Every tag names a date or a commit, so no tag shows what a rollback went back to.
-        if held is None:
+        if tagged is None:
             return next(reversed(self.own), None)
-        later = [entry for entry in self.own if entry.event == "rollback" and entry.at > held.at]
-        return later[-1] if later and held.digest in self.withdrawn else held
+        later = [entry for entry in self.own if entry.event == "rollback" and entry.at > tagged.at]
+        return later[-1] if later and tagged.digest in self.withdrawn else tagged
 
     def closeness(self, entry: Entry) -> tuple[object, ...]:
-        """Rank entries by how surely they are of this very row and branch, and then by time."""
+        """Return a sort key that ranks entries by how surely they are this row's and branch's, then by time."""
         by_tags = self.row_tags.names_branch(entry.tags), self.row_tags.has_all(entry.tags)
         return entry in self.own, *by_tags, entry.row == self.row.id, entry.at
 
@@ -76,12 +83,12 @@ class History:
         return {digest for hold in self.every_hold for digest in hold.withdrawn}
 
     def tags_of(self, digest: str) -> list[str]:
-        """Return the tags that lead to one of the images now."""
+        """Return the tags that now point to this image, directly or through an index."""
         leading = {entry.tagged_digest for entry in self.entries if entry.digest == digest}
-        return [tag for tag, held in self.tagged.items() if held in leading]
+        return [tag for tag, tagged_digest in self.tagged.items() if tagged_digest in leading]
 
     def find(self, typed: str) -> Entry:
-        """Find an entry by a digest, its start, or any tag in this history; with or without the repository."""
+        """Return the entry that a digest, a digest prefix or a tag refers to. The repository name is optional."""
         text = typed.strip()
         wanted = self._digest_under(text) or text.rpartition("@")[2].lower()
         start = f"sha256:{wanted.removeprefix('sha256:')}"
@@ -96,7 +103,7 @@ class History:
         return found[-1]
 
     def _digest_under(self, text: str) -> str | None:
-        """Return what a tag holds if that is in this history, and else the last image here that had the tag."""
+        """Return a tag's present digest if that is in this history, or else that of the last entry with the tag."""
         known = {entry.tagged_digest for entry in self.entries}
         for tag, digest in self.tagged.items():
             if text in (tag, split_image(tag)[1]) and digest in known:
@@ -107,7 +114,7 @@ class History:
 
 
 class Histories:
-    """Reads the history of rows. `rows` are all of the file's, because one row's image is not another's."""
+    """Reads and caches the history of rows. It needs all rows of the file, to tell their images apart."""
 
     def __init__(self, rows: Sequence[Row], services: Services) -> None:
         self.rows = rows
@@ -147,7 +154,7 @@ class Histories:
         return self._row_tags[row.id]
 
     def live_digests(self, records: Records, names: Iterable[str]) -> dict[str, set[str]]:
-        """Return what the tags of each name hold in the published repositories."""
+        """Return the present digests of each tag in the published repositories."""
         live: dict[str, set[str]] = {name: set() for name in names}
         for repository in records.published:
             for name, digest in self.catalog.digests(repository, live).items():
@@ -163,7 +170,7 @@ class Histories:
         self._holds.clear()
 
     def exists(self, history: History, digest: str) -> bool:
-        """Return False for an image that a registry's own retention rule has taken."""
+        """Return whether the registry still has an image, which its own retention rules may have deleted."""
         sources = history.records.sources
         if any(IMAGE.tag(short(digest)) in self.catalog.tags(source) for source in sources):
             return True
@@ -184,7 +191,10 @@ class Histories:
                 yield entry_for(row.id, image, passed, (), None)
 
     def _leftovers_in(self, records: Records, repository: Repository) -> list[tuple[Remote, Pass]]:
-        """Return the images that passed and have only a working tag: a release that kept no history published them."""
+        """Return the images that passed and have only a working tag.
+
+        A torchkiln that kept no history published them.
+        """
         if repository not in self._leftovers:
             catalog, tags = self.catalog, self.catalog.tags(repository)
             recipes = {short(entry.recipe) for entry in records.entries()}
@@ -201,7 +211,7 @@ class Histories:
 
 
 def present_spec(row: Row) -> BuildSpec | None:
-    """Return what this checkout would build, or None until its lock is written."""
+    """Return what this checkout would build for the row, or None if it has no current lock."""
     lock = current_lock(row)
     return build_spec(row, lock) if lock or not row.has_lock else None
 
@@ -237,14 +247,14 @@ def _holds_of(row_tags: RowTags, holds: Sequence[Hold], own: Sequence[Entry], ev
 def _under_tags(
     row_tags: RowTags, records: Records, repository: Repository, digests: Mapping[str, str], known: Sequence[Entry]
 ) -> Iterator[Entry]:
-    """Yield an entry for each image under the row's tags that history does not have there."""
+    """Yield a reconstructed entry for each image under the row's tags that has no recorded entry for that tag."""
     row, recorded = row_tags.row, {(tag, entry.tagged_digest) for entry in known for tag in entry.tags}
     unrecorded = {
         name: each for name, each in digests.items() if row_tags.matches(name) and (name, each) not in recorded
     }
     for digest in sorted(set(unrecorded.values())):
         names = [name for name in unrecorded if unrecorded[name] == digest]
-        is_current = not set(names).isdisjoint(row_tags.moving)  # so it came after all that is on record
+        is_current = not set(names).isdisjoint(row_tags.moving)  # so it is newer than every recorded entry
         if not is_current and any(entry.tagged_digest == digest for entry in known):
             continue
         image = platform_image(repository, repository.manifest(digest), row.platform)
@@ -256,13 +266,13 @@ def _under_tags(
 
 
 def _could_be_of(row: Row, image: Remote, passed: Pass) -> bool:
-    claims, held = row.claims, passed.contents
+    claims, contents = row.claims, passed.contents
     description = image.config.labels.get(f"{OCI}description", "")
     return (
         image.config.platform == row.platform
-        and claims.torch in (None, held.torch)
-        and (held.torch is None) == (row.flavor == "manylinux")
-        and claims.cuda == (held.cuda or held.nvcc)
-        and (claims.python is None or f"{held.python}.".startswith(f"{claims.python}."))
+        and claims.torch in (None, contents.torch)
+        and (contents.torch is None) == (row.flavor == "manylinux")
+        and claims.cuda == (contents.cuda or contents.nvcc)
+        and (claims.python is None or f"{contents.python}.".startswith(f"{claims.python}."))
         and (not description.startswith("PyTorch ") or description.endswith(f"({row.flavor})"))
     )

@@ -1,4 +1,4 @@
-"""What changed, what is inside, and what is vulnerable: each answered from a row's history and its SBOMs."""
+"""Answers `diff`, `sbom`, `scan` and `status --package` from a row's history and its SBOMs."""
 
 import re
 from collections.abc import Sequence
@@ -23,11 +23,13 @@ from torchkiln.wording import quoted
 
 
 @dataclass(frozen=True)
-class Holding:
+class PackageMatches:
+    """Lists the packages in one published image that match a search."""
+
     digest: str
     is_current: bool
     tags: Sequence[str]
-    packages: Sequence[Package] | None  # those that were asked for; None if the image has no SBOM
+    packages: Sequence[Package] | None  # None if the image has no SBOM
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Scanned:
 
 
 def difference_in(history: History, old: str, new: str) -> Difference | None:
-    """By default `new` is the current image, and `old` the one before `new`. None if there is no such pair."""
+    """Compare two images of a row, by default the current one and the one before.
+
+    Return None if there is no such pair.
+    """
     later = history.find(new) if new else history.current or next(reversed(history.own), None)
     if later is None:
         return None
@@ -48,7 +53,7 @@ def difference_in(history: History, old: str, new: str) -> Difference | None:
 
 
 def sbom_in(history: History, image: str) -> tuple[str, bytes]:
-    """The digest and the SBOM of that image, or else of the current one."""
+    """Return the digest and the SBOM of the named image, or of the current one if `image` is empty."""
     entry = history.find(image) if image else history.current
     if entry is None:
         raise ConfigError(f"No image of {history.row.id} is published.", "Run `torchkiln push-all` first.")
@@ -67,21 +72,22 @@ def package_pattern(typed: str) -> str:
     return canonicalize_name(typed.strip())
 
 
-def holdings_in(histories: Histories, history: History, pattern: str) -> list[Holding]:
-    """Of each image that the row has published and the registry still has, the newest first."""
+def find_package(histories: Histories, history: History, pattern: str) -> list[PackageMatches]:
+    """Search the SBOM of each published image that the registry still has, the newest image first."""
     current = history.current
 
-    def holding(digest: str) -> Holding:
+    def search(digest: str) -> PackageMatches:
         sbom = fetch_sbom(history.records, digest)
         packages = [each for each in packages_in(sbom) or () if _is_called(each, pattern)] if sbom else None
-        return Holding(digest, current is not None and digest == current.digest, history.tags_of(digest), packages)
+        is_current = current is not None and digest == current.digest
+        return PackageMatches(digest, is_current, history.tags_of(digest), packages)
 
     digests = dict.fromkeys(entry.digest for entry in reversed(history.entries))
-    return parallel_map(holding, [digest for digest in digests if histories.exists(history, digest)])
+    return parallel_map(search, [digest for digest in digests if histories.exists(history, digest)])
 
 
 def scan_in(history: History, scanner: str, image: str) -> Scanned | None:
-    """None for a row that has published nothing."""
+    """Scan the named image, or else the current one. Return None if the row has published nothing."""
     if not (image or history.entries):
         return None
     digest, sbom = sbom_in(history, image)
@@ -99,5 +105,5 @@ def _described(history: History, entry: Entry) -> Described:
 
 
 def _is_called(package: Package, pattern: str) -> bool:
-    """So openssl finds libssl3."""
+    """Return whether the pattern matches the package's name or its source's, so that "openssl" finds libssl3."""
     return any(fnmatchcase(canonicalize_name(name), pattern) for name in (package.name, package.source) if name)

@@ -15,11 +15,13 @@ from torchkiln.row import Row
 from torchkiln.target import ARCHITECTURES
 from torchkiln.upkeep.history import Histories, History, is_held_by
 
-FEWEST_FOR_OTHERS = 2  # the image under another branch's tag, and one for that branch to go back to
+FEWEST_FOR_OTHERS = 2  # the image under another branch's tag, and one for that branch to roll back to
 
 
 @dataclass(frozen=True)
 class Policy:
+    """Describes what the user asked `gc` to clean and to keep."""
+
     rows: Sequence[Row]  # those that are cleaned
     former_rows: Sequence[str]  # patterns for the ids of rows that have left the file, which are cleaned too
     is_partial: bool  # the user has named some rows
@@ -33,13 +35,15 @@ class Policy:
 
 @dataclass
 class Retention:
+    """Collects, from history, the images that `gc` may delete and those that it keeps."""
+
     cleaned: list[Entry] = field(default_factory=list)  # the entries whose images may go
     owners: dict[str, str] = field(default_factory=dict)  # the row's id, by the digest of each of those
     kept: set[str] = field(default_factory=set)
     current: set[str] = field(default_factory=set)
-    of_others: list[Entry] = field(default_factory=list)  # of another row, branch or project that may still need them
-    unrecorded: dict[Records, list[Entry]] = field(default_factory=dict)  # what only tags and receipts tell of
-    former_rows: set[str] = field(default_factory=set)  # the ids in history that no row of the file answers for
+    of_others: list[Entry] = field(default_factory=list)  # entries that another row, branch or project may still need
+    unrecorded: dict[Records, list[Entry]] = field(default_factory=dict)  # entries reconstructed from tags and receipts
+    former_rows: set[str] = field(default_factory=set)  # the ids in history that are no longer in the file
 
     def clean(self, entries: Iterable[Entry], row_id: str) -> None:
         for entry in entries:
@@ -116,7 +120,7 @@ class _Group:
             result.current.add(history.current.digest)
 
     def _add_former_rows(self) -> set[str]:
-        """Clean those that were asked for, and return the keys of their entries."""
+        """Clean the removed rows that the user named, and return the keys of their entries."""
         self.result.former_rows.update(self.former)
         freed: set[str] = set()
         for row_id, entries in self.former.items():
@@ -127,15 +131,15 @@ class _Group:
         return freed
 
     def _keep_for_other_tags(self, entries: Sequence[Entry]) -> None:
-        """Keep the last images of each tag that exists and is no cleaned row's: it may be another branch's."""
+        """Keep the last images of each existing tag that belongs to no cleaned row, as it may be another branch's."""
         withdrawn = {digest for hold in self.holds for digest in hold.withdrawn}
         of_tag: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
             for tag in entry.tags if entry.digest not in withdrawn else ():
                 of_tag.setdefault((tag, entry.platform), []).append(entry)
-        for (tag, _), held in of_tag.items():
+        for (tag, _), history_of_tag in of_tag.items():
             if self.live[tag] and not any(history.row_tags.matches(tag) for history in self.of_rows):
-                self._keep_last(held, max(self.policy.keep, FEWEST_FOR_OTHERS))
+                self._keep_last(history_of_tag, max(self.policy.keep, FEWEST_FOR_OTHERS))
 
     def _keep_last(self, entries: Sequence[Entry], number: int | None = None) -> None:
         number = self.policy.keep if number is None else number
@@ -143,7 +147,7 @@ class _Group:
         self.result.kept.update(_last([entry.tagged_digest for entry in entries], number))
 
     def _has_ended(self, hold: Hold) -> bool:
-        """Return whether a cleaned row that the hold is of has published since."""
+        """Return whether the held row is being cleaned and has published again since the hold was written."""
         own = (entry for history in self.of_rows if hold in history.holds for entry in history.own)
         return any(entry.event == "publish" and entry.at > hold.at for entry in own)
 
@@ -160,7 +164,10 @@ class _Group:
 
 
 def former_rows(histories: Histories, records: Records) -> dict[str, list[Entry]]:
-    """Return the entries of each row that has left the file. A row whose tags are still in it was only renamed."""
+    """Return the entries of each row that was removed from the file.
+
+    A row whose tags are still in use was only renamed.
+    """
     ids, present = {row.id for row in histories.rows}, _rows_in(histories, records)
     former: dict[str, list[Entry]] = {}
     for entry in records.entries():

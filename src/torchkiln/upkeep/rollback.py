@@ -17,18 +17,18 @@ from torchkiln.records.entries import Entry, after
 from torchkiln.records.holds import Hold, store_hold
 from torchkiln.records.kinds import short
 from torchkiln.records.migration import copy_old_records
-from torchkiln.upkeep.rollback_plan import RollbackPlan, Target
+from torchkiln.upkeep.rollback_plan import Destination, RollbackPlan
 
 
 @dataclass(frozen=True)
-class Moves:
-    """Is filled in as the tags move, so that a failure still tells how far it came."""
+class MovedTags:
+    """Records each tag as it moves, so that a failed rollback can still report what it changed."""
 
     moved: dict[str, str | None] = field(default_factory=dict)
     maybe_moved: dict[str, str | None] = field(default_factory=dict)
 
 
-def roll_back(plan: RollbackPlan, reason: str, moves: Moves, progress: Progress) -> list[Hold]:
+def roll_back(plan: RollbackPlan, reason: str, moves: MovedTags, progress: Progress) -> list[Hold]:
     """Carry out the plan, and return the holds that it wrote."""
     records = plan.family[0].records
     records.check_push()
@@ -57,7 +57,7 @@ def roll_back(plan: RollbackPlan, reason: str, moves: Moves, progress: Progress)
     return holds
 
 
-def _publication(plan: RollbackPlan, target: Target, why: str, moves: Moves) -> Publication:
+def _publication(plan: RollbackPlan, target: Destination, why: str, moves: MovedTags) -> Publication:
     history = plan.family[0]
     names = [name for name, each in plan.moves.items() if each.manifest == target.manifest]
     tags = [
@@ -71,7 +71,7 @@ def _publication(plan: RollbackPlan, target: Target, why: str, moves: Moves) -> 
 
 
 def _unrecorded(plan: RollbackPlan) -> Sequence[Entry]:
-    """Return the entries of the images concerned that only tags and receipts tell of."""
+    """Return the affected images' entries that were reconstructed from tags and receipts, and are not stored yet."""
     digests = {entry.digest for entries in plan.withdrawn.values() for entry in entries}
     digests.update(*(target.digests for target in (plan.target, *plan.moves.values())))
     entries = (entry for history in plan.family for entry in history.entries)
@@ -79,7 +79,7 @@ def _unrecorded(plan: RollbackPlan) -> Sequence[Entry]:
 
 
 def _holds(plan: RollbackPlan, reason: str) -> Iterator[Hold]:
-    """Yield one hold for each set of choices. It goes on naming the images that were withdrawn before."""
+    """Yield one hold for each withdrawn set of choices. It also lists the images that earlier rollbacks withdrew."""
     first = plan.family[0]
     at = after([*first.records.entries(), *first.entries], datetime.now(timezone.utc))
     moves = {tag: target.manifest.digest for tag, target in plan.moves.items()}

@@ -23,8 +23,8 @@ from torchkiln.wording import NOT_ON_GPU
 
 
 @dataclass(frozen=True)
-class Target:
-    """Holds an earlier image, or an index, that is whole and whose passes stand."""
+class Destination:
+    """Describes an earlier image or index that tags can go back to: it is complete, and its receipt is valid."""
 
     entry: Entry
     manifest: Manifest
@@ -38,11 +38,11 @@ class Target:
 @dataclass(frozen=True)
 class RollbackPlan:
     family: Sequence[History]  # of the rows that share the tags; those that the user named come first
-    target: Target  # what the rows are on afterwards
-    moves: Mapping[str, Target]  # by the name of each tag that moves
+    target: Destination  # the image that the rows have afterwards
+    moves: Mapping[str, Destination]  # by the name of each tag that moves
     stays: Sequence[str]  # each `repository:tag` that keeps a withdrawn image
     withdrawn: Mapping[str, Sequence[Entry]]  # by the row's id
-    unfinished: Hold | None = None  # of a rollback that this one only completes
+    unfinished: Hold | None = None  # the hold of an interrupted rollback that this one completes
 
     @property
     def is_done(self) -> bool:
@@ -72,7 +72,7 @@ class _Planner:
         self.is_one_named = is_one_named
         self.progress = progress
         self.listing = f"`torchkiln history --only {self.history.row.id}` lists its images."
-        self._usable: dict[str, Target | None] = {}
+        self._usable: dict[str, Destination | None] = {}
 
     def find(self, typed: str) -> Entry:
         errors = []
@@ -84,41 +84,44 @@ class _Planner:
         raise errors[0]
 
     def finish_last_rollback(self, wanted: Entry | None) -> RollbackPlan | None:
-        """Return the rest of a rollback that was cut short, unless `wanted` is another image than it had."""
+        """Return a plan that completes an interrupted rollback, unless there is none or `wanted` is another image."""
         hold = self._last_hold
         digest = (hold.to_index or hold.to) if hold else None
         if not (hold and digest) or (wanted and digest not in (wanted.digest, wanted.tagged_digest)):
             return None
-        planned = hold.moves if hold.tags else {tag: digest for tag in self.moving if self._has_held(tag, digest)}
+        planned = hold.moves if hold.tags else {tag: digest for tag in self.moving if self._has_pointed_to(tag, digest)}
         tags = [tag for tag in self.moving if tag in planned and self._must_move(tag, ())]
         if not tags:
             return None
         moves = {tag: self._target(self.find(planned[tag])) for tag in tags}
-        replaced = {held for tag in tags for held in self.history.held_by(tag) if held in self._withdrawn}
+        replaced = {each for tag in tags for each in self.history.digests_of(tag) if each in self._withdrawn}
         return self._plan(self._target(self.find(digest)), moves, set(filter(None, replaced)), hold)
 
     def go_to(self, entry: Entry) -> RollbackPlan:
         target, current = self._target(entry), self.history.own_current
         if not self.moving:
             return self._plan(target, {}, {current.tagged_digest} if current else set())
-        earlier_tags = [tag for tag in self.moving if self._has_held(tag, entry.tagged_digest)]
+        earlier_tags = [tag for tag in self.moving if self._has_pointed_to(tag, entry.tagged_digest)]
         if not earlier_tags:
             name, row = short_digest(target.manifest.digest), self.history.row.id
-            raise ConfigError(f"{name} cannot be rolled back to: no tag of {row} has ever held it.", self.listing)
+            raise ConfigError(f"{name} cannot be rolled back to: no tag of {row} has ever pointed to it.", self.listing)
         replaced = self._own_images_under(earlier_tags, target)
         tags = [tag for tag in self.moving if self._must_move(tag, replaced)]
-        if not any(tag in tags or target.manifest.digest in self.history.held_by(tag) for tag in earlier_tags):
-            tags += earlier_tags  # they hold another row's or branch's image, and the user has asked for this one
+        if not any(tag in tags or target.manifest.digest in self.history.digests_of(tag) for tag in earlier_tags):
+            tags += earlier_tags  # they point to another row's or branch's image, but the user asked for this one
         moves = {tag: target if tag in earlier_tags else self._previous(tag, replaced) for tag in tags}
         return self._plan(target, {tag: each for tag, each in moves.items() if each}, replaced)
 
-    def _own_images_under(self, tags: Sequence[str], target: Target) -> set[str]:
-        """Return what the target replaces. An image with tags that the row lacks counts only if there is no other."""
+    def _own_images_under(self, tags: Sequence[str], target: Destination) -> set[str]:
+        """Return the row's images that the target replaces.
+
+        One with tags that the row lacks counts only if there is no other.
+        """
         history = self.history
-        held = [each for each in history.own if history.is_under_a_tag(each, tags)]
-        held = [each for each in held if each.tagged_digest != target.manifest.digest]
-        with_only_our_tags = [each for each in held if history.row_tags.has_all(each.tags)]
-        return {each.tagged_digest for each in with_only_our_tags or held}
+        tagged = [each for each in history.own if history.is_under_a_tag(each, tags)]
+        tagged = [each for each in tagged if each.tagged_digest != target.manifest.digest]
+        with_only_our_tags = [each for each in tagged if history.row_tags.has_all(each.tags)]
+        return {each.tagged_digest for each in with_only_our_tags or tagged}
 
     def go_back(self) -> RollbackPlan:
         history, current, hold = self.history, self.history.own_current, self._last_hold
@@ -136,12 +139,12 @@ class _Planner:
             self._no_way_back()
         target = max(leading, key=lambda each: history.closeness(each.entry))
         for tag, each in moves.items():  # a shared tag follows the row, and not another branch, where it can
-            if each.entry not in history.own and self._has_held(tag, target.entry.tagged_digest):
+            if each.entry not in history.own and self._has_pointed_to(tag, target.entry.tagged_digest):
                 moves[tag] = target
         return self._plan(target, moves, replaced)
 
     def _plan(
-        self, target: Target, moves: Mapping[str, Target], replaced: set[str], unfinished: Hold | None = None
+        self, target: Destination, moves: Mapping[str, Destination], replaced: set[str], unfinished: Hold | None = None
     ) -> RollbackPlan:
         coming_back = target.digests.union(*(each.digests for each in moves.values()))
         withdrawn = {}
@@ -165,11 +168,11 @@ class _Planner:
 
     @cached_property
     def _withdrawn(self) -> set[str]:
-        """Return the images that earlier rollbacks withdrew, as tags hold them: an index stands for its images."""
+        """Return the digests that earlier rollbacks withdrew, as tags have them: an index in place of its images."""
         entries = (entry for history in self.family for entry in history.entries)
         return {entry.tagged_digest for entry in entries if entry.digest in self.history.withdrawn}
 
-    def _has_held(self, tag: str, digest: str) -> bool:
+    def _has_pointed_to(self, tag: str, digest: str) -> bool:
         return any(entry.tagged_digest == digest for entry in self._entries_of(tag))
 
     def _entries_of(self, tag: str) -> Iterator[Entry]:
@@ -177,31 +180,34 @@ class _Planner:
         return (entry for entry in self.history.entries if tag in entry.tags or not entry.tags)
 
     def _must_move(self, tag: str, replaced: Collection[str]) -> bool:
-        """Return False only for a tag that holds one good image of its history, in every repository."""
-        held = self.history.held_by(tag)
-        good = {entry.tagged_digest for entry in self.history.entries}.difference(replaced, self._withdrawn)
-        return len(held) > 1 or not held <= good
+        """Return whether a tag must move.
 
-    def _previous(self, tag: str, replaced: set[str]) -> Target | None:
-        """Return the last image that the tag held before its present one was published, if it can come back."""
-        entries, leaving = list(self._entries_of(tag)), (replaced | self._withdrawn) & self.history.held_by(tag)
+        It may stay only if every repository has it on the same good image of its history.
+        """
+        tagged = self.history.digests_of(tag)
+        good = {entry.tagged_digest for entry in self.history.entries}.difference(replaced, self._withdrawn)
+        return len(tagged) > 1 or not tagged <= good
+
+    def _previous(self, tag: str, replaced: set[str]) -> Destination | None:
+        """Return the last usable image that the tag pointed to before its present image was published."""
+        entries, leaving = list(self._entries_of(tag)), (replaced | self._withdrawn) & self.history.digests_of(tag)
         published = [entry.at for entry in entries if entry.tagged_digest in leaving and entry.event == "publish"]
         return self._first_usable([entry for entry in entries if not published or entry.at < max(published)], replaced)
 
-    def _first_usable(self, entries: Sequence[Entry], replaced: set[str]) -> Target | None:
+    def _first_usable(self, entries: Sequence[Entry], replaced: set[str]) -> Destination | None:
         leaving = {entry.digest for entry in self.history.entries if entry.tagged_digest in replaced}
         for entry in reversed(entries):
-            # Where only a sibling's image differs, this is no way back for a row that was named alone.
+            # An index that differs only in a sibling's image does not roll back a row that was named alone.
             is_same_image = self.is_one_named and entry.digest in leaving
             if entry.tagged_digest in replaced | self._withdrawn or is_same_image:
                 continue
             if entry.tagged_digest not in self._usable:
                 self._usable[entry.tagged_digest] = self._target_or_warn(entry, replaced)
             if target := self._usable[entry.tagged_digest]:
-                return Target(entry, target.manifest, target.images)
+                return Destination(entry, target.manifest, target.images)
         return None
 
-    def _target_or_warn(self, entry: Entry, replaced: set[str]) -> Target | None:
+    def _target_or_warn(self, entry: Entry, replaced: set[str]) -> Destination | None:
         if not entry.tags and any(map(self.histories.has_foreign_tags, self.history.records.published)):
             seen = f"The image before seems to be {short_digest(entry.digest)}, but it has no record"
             advice = f"If it is this row's, name it with --to. {self.listing}"
@@ -215,18 +221,21 @@ class _Planner:
             passed = target.images[history.row.id].passed
             if any(each.is_complete for each in passes) and not (passed and passed.is_complete):
                 name = short_digest(target.manifest.digest)
-                self.progress.warn(f"Passed over {name}: {NOT_ON_GPU}. To take it all the same, name it with --to.")
+                self.progress.warn(f"Passed over {name}: {NOT_ON_GPU}. To use it anyway, name it with --to.")
                 return None
         return target
 
-    def _target(self, entry: Entry) -> Target:
+    def _target(self, entry: Entry) -> Destination:
         target = self._load(entry)
         if isinstance(target, KilnError):
             raise target
         return target
 
-    def _load(self, entry: Entry) -> Target | KilnError:
-        """Return the image of an entry, or the reason why it cannot come back. An outage is raised."""
+    def _load(self, entry: Entry) -> Destination | KilnError:
+        """Load an entry's image, or return the error that explains why it cannot be restored.
+
+        An outage is raised instead.
+        """
         index = entry.index if len(self.family) > 1 else None
         advice = "Name another with --to."
         found = self.history.records.find_image(index or entry.digest)
@@ -246,15 +255,15 @@ class _Planner:
             if isinstance(image, str):
                 return RegistryError(f"{short_digest(digest)} cannot be rolled back to: {image}.", advice)
             images[history.row.id] = image
-        return Target(entry, found.manifest, images)
+        return Destination(entry, found.manifest, images)
 
     def _no_way_back(self) -> NoReturn:
         current, hold = self.history.own_current, self._last_hold
         if current and hold and current.digest in hold.withdrawn:
             raise self._done_already(str(hold.to_index or hold.to))
         if self.history.current and not current:
-            message = f"The tags of {self.history.row.id} hold no image that this row published on this branch."
-            raise ConfigError(message, f"To move them all the same, name an image with --to. {self.listing}")
+            message = f"The tags of {self.history.row.id} point to no image that this row published on this branch."
+            raise ConfigError(message, f"To move them anyway, name an image with --to. {self.listing}")
         raise ConfigError(f"{self.history.row.id} has no earlier image to go back to.", self.listing)
 
     def _done_already(self, digest: str) -> ConfigError:

@@ -23,6 +23,8 @@ from torchkiln.upkeep.retention import Policy, Retention, retention_for
 
 @dataclass(frozen=True)
 class Survey:
+    """Contains every manifest that `gc` found in the registries, and which of them are garbage."""
+
     groups: Sequence[Records]
     repositories: Mapping[str, Repository]  # by name, with those for staging
     stored: Sequence[Stored]
@@ -30,7 +32,7 @@ class Survey:
     garbage: Sequence[Stored]  # in the order of deletion
     retention: Retention
     tags_of_rows: Mapping[str, Sequence[str]]  # by id, the names of each cleaned row's tags
-    unread: Sequence[str]  # each `repository:tag` of history that gave no entry
+    unread: Sequence[str]  # each history `repository:tag` whose entry could not be read
     old_tags: Mapping[Repository, Sequence[str]]  # in each published repository, those that now belong in `records`
 
 
@@ -64,16 +66,16 @@ def take_survey(histories: Histories, policy: Policy) -> Survey:
         pinned=set().union(*pinned.values()),
         last_published={short(entry.digest): entry.at for entry in entries},
     )
-    doomed = _with_untagged_copies(garbage(stored, needs), groups)
+    to_delete = _with_untagged_copies(garbage(stored, needs), groups)
     without_records = {name for row in histories.rows if not row.records for name in row.repositories}
     movable = {
-        published: _movable_tags(records, published, stored, doomed, needs, retention)
+        published: _movable_tags(records, published, stored, to_delete, needs, retention)
         for records in groups
         for published in records.published
         if published.name not in without_records
     }
     tags_of_rows = {row.id: row.tag_names for row in policy.rows}
-    return Survey(groups, repositories, stored, needs, doomed, retention, tags_of_rows, unread, movable)
+    return Survey(groups, repositories, stored, needs, to_delete, retention, tags_of_rows, unread, movable)
 
 
 def _pins(rows: Sequence[Row]) -> set[str]:
@@ -84,7 +86,7 @@ def _pins(rows: Sequence[Row]) -> set[str]:
 
 
 def _manifests(repository: Repository, catalog: Catalog, pinned: Iterable[str]) -> list[Stored]:
-    """Return those that are under tags or pinned, and all that they lead to."""
+    """Return the manifests that are tagged or pinned, and all the manifests that they refer to."""
     tags: dict[str, list[str]] = {digest: [] for digest in pinned}
     for tag, digest in catalog.digests(repository, sorted(catalog.tags(repository))).items():
         tags.setdefault(digest, []).append(tag)
@@ -105,7 +107,7 @@ def _with_manifest(repository: Repository, stored: Stored) -> Stored | None:
     manifest = repository.manifest(stored.digest) if stored.tags else repository.find_manifest(stored.digest)
     if manifest is None:
         return None
-    # Not by the rules of an index: what another tool wrote keeps its images even if it breaks them.
+    # Search the text instead of parsing an index, so that another tool's invalid manifest still keeps its images.
     named = () if manifest.blobs else re.findall("sha256:[0-9a-f]{64}", manifest.body.decode(errors="replace"))
     blobs = {blob["digest"]: blob["size"] for blob in manifest.blobs}
     return replace(stored, children=tuple(named), config=manifest.config_digest, blobs=blobs)
@@ -124,15 +126,15 @@ def _with_config(repository: Repository, stored: Stored, for_wheels: bool) -> St
     return replace(stored, built=built, wheels=tuple(labels.get(WHEELS, "").split(",")))
 
 
-def _with_untagged_copies(doomed: Sequence[Stored], groups: Sequence[Records]) -> list[Stored]:
-    """Put before each record its untagged copies in the published repositories, which only the record leads to."""
+def _with_untagged_copies(to_delete: Sequence[Stored], groups: Sequence[Records]) -> list[Stored]:
+    """Insert before each record its untagged copies in the published repositories, which only the record refers to."""
     served: dict[str, set[Repository]] = {}
     for records in groups:
         for published, home in records.home_of.items():
             served.setdefault(home.name, set()).update({published} - {home})
-    listed = {(each.repository, each.digest) for each in doomed}
+    listed = {(each.repository, each.digest) for each in to_delete}
     result = []
-    for each in doomed:
+    for each in to_delete:
         has_copies = each.kind in ("index", "image", "sbom", "signature")
         for published in sorted(served.get(each.repository, ()) if has_copies else (), key=lambda where: where.name):
             if (published.name, each.digest) not in listed and published.digest_of_tag(each.digest):
@@ -145,13 +147,16 @@ def _movable_tags(
     records: Records,
     published: Repository,
     stored: Sequence[Stored],
-    doomed: Collection[Stored],
+    to_delete: Collection[Stored],
     needs: Needs,
     retention: Retention,
 ) -> list[str]:
-    """Return the old tags that can go. Another project or branch may have no `records`, and still need its own."""
+    """Return the old tags that can be removed.
+
+    Another project or branch may have no `records`, and still need its own.
+    """
     here = [each for each in stored if each.repository == published.name]
-    deleted = {tag for each in doomed if each.repository == published.name for tag in each.tags}
+    deleted = {tag for each in to_delete if each.repository == published.name for tag in each.tags}
     of_pinned = {tag for each in here if each.digest in needs.pinned for tag in each.tags}
     tags = [tag for tag in old_tags(records, published) if tag not in deleted | of_pinned]
     keys = {entry.key for entry in records.catalog.entries(published)}

@@ -36,7 +36,7 @@ def test_its_forms(tmp_path, value, expected):
         ('""', "sign"),
         ('["a.key"]', "sign"),
         ('"-----BEGIN ENCRYPTED SIGSTORE PRIVATE KEY----- c2VjcmV0"', "the key itself"),
-        ('"pkcs11:token=a?pin-value=c2VjcmV0"', "holds a PIN"),
+        ('"pkcs11:token=a?pin-value=c2VjcmV0"', "contains a PIN"),
     ],
 )
 def test_its_mistakes(tmp_path, value, said):

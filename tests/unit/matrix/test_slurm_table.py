@@ -21,7 +21,7 @@ def test_a_table_adds_to_the_defaults(tmp_path):
     ("line", "said"),
     [
         ('time = "1h"', "is not a time limit"),
-        ('shared_folder = "scratch"', "is not a whole path"),
+        ('shared_folder = "scratch"', "is not an absolute path"),
         ('args = ["--mem", "8G"]', "is not one long option"),
         ('args = "--mem=8G --qos=a"', "several options"),
         ('args = "--array=1-9"', "cannot be set"),

@@ -143,7 +143,7 @@ def test_test_packages_change_the_gate_and_never_the_recipe(project, index):
 
     states = [state(packages) for packages in ("[]", '"checker"', '["checker", "rich"]')]
     assert (len({recipe for recipe, _ in states}), len({gate for _, gate in states})) == (1, 3)
-    assert "do not suit the image's" in lock(project, 'test = "a"\ntest_packages = "numpy>=2"', 2).err
+    assert "conflict with the image's" in lock(project, 'test = "a"\ntest_packages = "numpy>=2"', 2).err
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`add`: one more table in versions.toml, and its locks. The file changes only once all has worked."""
+"""Implements `add`, which appends a table to versions.toml and locks it. The file changes only if all steps succeed."""
 
 import codecs
 import re
@@ -69,7 +69,7 @@ def _require_tables(file: Path, document: Mapping[str, object]) -> None:
 
 
 def _keys(asked: Claims, defaults: set[str]) -> dict[str, str]:
-    """A release that torchkiln does not know yet starts as the newest that it knows."""
+    """Return the keys of the new table. An unknown torch release gets the defaults of the newest known one."""
     known = compat.release(str(asked.torch))
     like = known or compat.releases()[compat.newest_release()]
     keys = {
@@ -81,15 +81,20 @@ def _keys(asked: Claims, defaults: set[str]) -> dict[str, str]:
 
 
 def _appended(content: bytes, table: str) -> bytes:
-    """In the file's own encoding and line endings. Not a byte of the rest changes."""
+    """Return the file's content with the table appended, in the file's own encoding and line endings."""
     encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(content[:2], "utf-8")
     text = content.decode(encoding)
-    gap = "" if re.search(r"\n\r?\n\Z", text) else "\n" if text.endswith("\n") else "\n\n"
+    if re.search(r"\n\r?\n\Z", text):
+        gap = ""
+    elif text.endswith("\n"):
+        gap = "\n"
+    else:
+        gap = "\n\n"
     return content + (gap + table).replace("\n", "\r\n" if "\r\n" in text else "\n").encode(encoding)
 
 
 def _load_beside(file: Path, content: bytes) -> list[Row]:
-    """In the same folder, as the file's paths are relative to it."""
+    """Load new content from a temporary file in the same folder, so that its relative paths still work."""
     handle, name = tempfile.mkstemp(dir=file.parent, prefix=".torchkiln-", suffix=".toml")
     trial = Path(name)
     try:
@@ -105,7 +110,7 @@ def _load_beside(file: Path, content: bytes) -> list[Row]:
 
 
 def _lock(terminal: Terminal, rows: Sequence[Row]) -> None:
-    """All of them, or none."""
+    """Write the lock of each row. If one fails, delete the locks that this call created."""
     add_row_secrets(rows)
     absent = [row.lock_file for row in rows if not row.lock_file.exists()]
     try:

@@ -1,4 +1,4 @@
-"""`bundle`: the gate as a zipapp."""
+"""Implements `bundle`, which packs `check --here` into a single zipapp file."""
 
 import io
 import zipfile
@@ -13,11 +13,11 @@ from torchkiln.wording import size_text
 
 NAME = "torchkiln-check.pyz"
 PACKAGE = Path(__file__).resolve().parents[2]
-LIBRARIES = ("packaging", "rich", "tomli")  # each works as pure Python, and travels with its licence
+LIBRARIES = ("packaging", "rich", "tomli")  # each works as pure Python, and is bundled with its licence
 LEFT_OUT = ("build", "dockerfiles", "engine", "lock", "pipeline", "train")
 SUFFIXES = (".py", ".sh", ".cu", ".cpp", ".toml")
 EMPTIED = ("__init__.py", "matrix/__init__.py")  # they import the parser of versions.toml, and with it pydantic
-# Any Python can read this far.
+# This must parse on any Python, so that an old one prints the message.
 MAIN = b"""\
 import sys
 

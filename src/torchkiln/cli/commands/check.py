@@ -1,4 +1,4 @@
-"""`check`: the gate, for an image from anywhere or for a Python of this machine. The zipapp runs it too."""
+"""Implements `check`, which runs the gate on any image or on a Python of this machine. The zipapp runs it too."""
 
 import platform
 import sys
@@ -27,7 +27,7 @@ from torchkiln.wording import NOT_ON_GPU, listed
 
 @dataclass(frozen=True)
 class CheckFlags:
-    """As they were typed."""
+    """Contains the flags of `check` as they were typed, before validation."""
 
     image: str = ""
     runner: str = ""
@@ -95,7 +95,7 @@ def _claims(flags: CheckFlags) -> Claims:
         flags.platform or (platform.machine() if flags.is_in_place else None),
     )
     if flags.require_gpu and not claims.needs_gpu:
-        raise ConfigError("A cpu or manylinux image never meets a GPU, so it cannot pass --require-gpu.", "Drop one.")
+        raise ConfigError("A cpu or manylinux image never runs on a GPU, so it cannot pass --require-gpu.", "Drop one.")
     return claims
 
 
@@ -156,7 +156,7 @@ def _hint(verdict: Verdict, subject: Subject) -> str:
     if not flags:
         return verdict.hint
     if subject.runner.is_in_place:
-        return f"To go on all the same, pass {flags}."
+        return f"To continue anyway, pass {flags}."
     return f"{verdict.hint}\nOr pass {flags} here."
 
 

@@ -1,4 +1,4 @@
-"""`clean`."""
+"""Implements `clean`, which removes the images, containers and caches that torchkiln made."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from torchkiln.wording import count, size_text
 
 
 def clean_up(terminal: Terminal, rows: Sequence[Row] | None) -> int:
-    """For these rows, or for every project on this engine."""
+    """Remove what torchkiln made for these rows, or for every project on this engine if `rows` is None."""
     converted = _remove_converted_images(rows)
     if converted is not None:
         terminal.say(f"Removed {count(converted, 'image')} of Apptainer's.")
@@ -46,13 +46,13 @@ def clean_up(terminal: Terminal, rows: Sequence[Row] | None) -> int:
     if rows is None and (wheels := remove_wheels(unused_days=0)):
         terminal.say(f"Removed {count(wheels, 'compiled wheel')} from this machine.")
     if rows is None and has_embedded_images(engine):
-        terminal.say(f"What the embedded registry holds is kept. To delete that too: docker volume rm {VOLUME}")
+        terminal.say(f"The embedded registry's images are kept. To delete them too: docker volume rm {VOLUME}")
     terminal.document({"images": images + (converted or 0), "containers": containers, "cache_records": records})
     return 0
 
 
 def _remove_converted_images(rows: Sequence[Row] | None) -> int | None:
-    """They are kept by digest, and not by row, so all go. None where Apptainer has never run."""
+    """Remove all of Apptainer's converted images, and return how many. Return None if Apptainer has never run here."""
     if rows is not None:
         rows = [row for row in rows if RUNNERS[row.runner].image_from == "registry"]
     folders = set()

@@ -1,4 +1,4 @@
-"""`diff`."""
+"""Implements `diff`, which compares two published images of a row."""
 
 from collections.abc import Sequence
 from functools import partial

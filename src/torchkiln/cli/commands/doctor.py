@@ -1,4 +1,4 @@
-"""`doctor`: what this machine has, and what it lacks."""
+"""Implements `doctor`, which reports what this machine has and what it lacks."""
 
 import platform
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -66,7 +66,7 @@ class _Doctor:
         self.errors: list[KilnError] = []
         self.testable: list[str] = []
         self.has_engine = False
-        self.cannot_run: set[Architecture] = set()  # on the engine
+        self.cannot_run: set[Architecture] = set()  # the architectures that the engine cannot run
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
@@ -92,7 +92,10 @@ class _Doctor:
             self.report("locks", "warning", f"Missing or out of date for {count(len(unlocked), 'row')}.", fix)
 
     def engine(self, rows: Sequence[Row]) -> bool:
-        """Whether there is one. A machine that only gates staged images can do without."""
+        """Check the Docker engine, and return whether there is one.
+
+        A machine that only gates staged images needs none.
+        """
         try:
             engine = self.services.engine
         except MachineError as error:
@@ -110,7 +113,7 @@ class _Doctor:
         return True
 
     def emulation(self, architecture: Architecture) -> None:
-        """Only a warning, as another machine may be meant for those rows."""
+        """Warn that the engine emulates this architecture or cannot run it. Another machine may build those rows."""
         engine = self.services.engine
         try:
             require_engine_runs(engine, architecture)
@@ -149,7 +152,7 @@ class _Doctor:
         self.rows_on_cards(runner, rows)
 
     def runner(self, rows: Sequence[Row]) -> None:
-        """For rows that have the same runner, with the same settings."""
+        """Check the runner of some rows, which all have the same runner and settings."""
         first = rows[0]
         has_scheduler = RUNNERS[first.runner].has_scheduler
         name = "cluster" if has_scheduler else "runner"

@@ -1,4 +1,4 @@
-"""`gc`."""
+"""Implements `gc`, which lists or deletes what nothing needs in the registry."""
 
 import re
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def collect(
 
 
 def _chosen_rows(histories: Histories, only: Sequence[str]) -> tuple[list[Row], list[str]]:
-    """Return the rows to clean, and the patterns that name rows which have left the file."""
+    """Return the rows to clean, and the patterns that match rows which were removed from the file."""
     rows, former = [] if only else list(histories.rows), []
     for pattern in only:
         try:
@@ -65,12 +65,12 @@ def _chosen_rows(histories: Histories, only: Sequence[str]) -> tuple[list[Row], 
                 raise
             former.append(pattern)
             continue
-        # The id of a row that has left may be the start of another's, such as its devel flavor's.
+        # The id of a removed row may be the start of another row's id, such as that of its devel flavor.
         if pattern.strip().lower() in map(str.lower, _former_ids(histories, matching)):
             former.append(pattern)
         else:
             rows += matching
-    ids = {each.id for row in rows for each in (row, *row.siblings)}  # an index keeps the images of all of them
+    ids = {each.id for row in rows for each in (row, *row.siblings)}  # a multi-platform index keeps all their images
     return [row for row in histories.rows if row.id in ids], former
 
 

@@ -1,4 +1,4 @@
-"""`history`."""
+"""Implements `history`, which lists the images that each row has published."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def _listing(histories: Histories, history: History) -> _Listing:
     current, withdrawn, states = history.current, history.withdrawn, []
     for entry in reversed(collapsed(history.entries)):
         if current and entry.digest == current.digest:
-            state, current = "current", None  # its earlier entries are earlier
+            state, current = "current", None  # older entries of the same image count as earlier
         elif not histories.exists(history, entry.digest):
             state = "deleted"
         else:
@@ -62,7 +62,9 @@ def _say(terminal: Terminal, listing: _Listing) -> None:
 
 
 def _cells(entry: Entry, state: str) -> tuple[str, ...]:
-    commit = entry.commit[:SHORT_SHA] + "-dirty" * entry.commit.endswith("-dirty")
+    commit = entry.commit[:SHORT_SHA]
+    if entry.commit.endswith("-dirty"):
+        commit += "-dirty"
     tested = entry.tested.summary if entry.tested else "no receipt"
     when = f"{entry.at.astimezone(timezone.utc):%Y-%m-%d %H:%M}"
     return when, short_digest(entry.digest), state, commit, size_text(entry.size), tested, entry.reason

@@ -1,4 +1,4 @@
-"""`init`: the files of a new project. It overwrites nothing."""
+"""Implements `init`, which writes the files of a new project. It never overwrites a file."""
 
 import json
 import re
@@ -84,8 +84,11 @@ def start_project(
     for line in (line for each in for_ci for line in each.to_do):
         terminal.say(("! ", "yellow"), line)
     if for_ci and needs_default_staging(rows) and not any(row.embedded for row in rows):
-        lines = [_where_images_wait(rows, on_gitlab=False)] if github and common_host(rows) != GHCR else []
-        lines += [_where_images_wait(rows, on_gitlab=True)] if gitlab else []
+        lines = []
+        if github and common_host(rows) != GHCR:
+            lines.append(_where_images_wait(rows, on_gitlab=False))
+        if gitlab:
+            lines.append(_where_images_wait(rows, on_gitlab=True))
         for line in dict.fromkeys(lines):
             terminal.say(("! ", "yellow"), line)
     terminal.say(f"\nNext:\n  torchkiln doctor\n  nox -s {session_of(rows[0])[0]}    # or: torchkiln push-all")
@@ -121,11 +124,12 @@ def _versions(cuda: str, torch: str, python: str) -> tuple[str, Sequence[Row]]:
         releases = [release for release in releases if asked.cuda in release.builds]
     if not asked.torch and not releases:
         raise ConfigError(f"No known torch release has a build for CUDA {asked.cuda}.", "Name one with --torch.")
-    # Of that CUDA's releases, the newest on PyPI if there is one: more networks reach it.
+    # Prefer the newest release whose build for that CUDA is on PyPI, which more networks can reach.
     torch = asked.torch or max(reversed(releases), key=lambda release: release.pypi_cuda == asked.cuda).version
     known = compat.release(torch)
     row = {"cuda": asked.cuda or (known.pypi_cuda if known else compat.current_pair()[0]), "torch": torch}
-    row |= {"python": asked.python} if asked.python else {}
+    if asked.python:
+        row["python"] = asked.python
     text = VERSIONS + "".join(f'{key} = "{value}"\n' for key, value in row.items())
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "versions.toml")

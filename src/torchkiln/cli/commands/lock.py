@@ -1,4 +1,4 @@
-"""`lock`."""
+"""Implements `lock`, which writes or checks each row's lock, and reports the pins that changed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -24,7 +24,7 @@ class _Locked:
     state: str  # "new", "updated", "unchanged" or "failed"
     moves: Sequence[Move] = ()
     error: KilnError | None = None
-    fault: str = ""  # what was wrong with a lock that the row had not changed for
+    fault: str = ""  # why the old lock was unusable, if the row itself had not changed
 
     @property
     def listed(self) -> list[tuple[str, str, str]]:
@@ -88,7 +88,12 @@ def _lock(row: Row, upgrade: bool, locked: bool) -> _Locked:
         old, new = read_lock(lock_path(row)), write_lock(row, upgrade=upgrade)
     except KilnError as error:
         return _Locked(row, "failed", error=error, fault="" if locked else fault)
-    state = "new" if old is None else "unchanged" if old == new else "updated"
+    if old is None:
+        state = "new"
+    elif old == new:
+        state = "unchanged"
+    else:
+        state = "updated"
     return _Locked(row, state, moves(old, new), fault=fault)
 
 
@@ -107,7 +112,10 @@ def _newer_torch(rows: Sequence[Row]) -> str | None:
 def _markdown(result: _Locked) -> str:
     if result.state == "unchanged":
         return ""
-    body = markdown_table(("Package", "From", "To"), result.listed) if result.listed else ""
-    body = markdown_error(result.error) if result.error else body
+    body = ""
+    if result.error:
+        body = markdown_error(result.error)
+    elif result.listed:
+        body = markdown_table(("Package", "From", "To"), result.listed)
     reason = f"{markdown(result.fault)}\n\n" if result.fault else ""
     return f"### {markdown(result.row.id)}: {result.state}\n\n{reason}{body}\n"

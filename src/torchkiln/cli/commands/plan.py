@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Implements `plan`, which lists the rows, and gives a CI workflow its jobs."""
 
 import os
 import time
@@ -49,7 +49,7 @@ def show_plan(terminal: Terminal, file: Path, rows: Sequence[Row], since: str, g
 
 
 def publishes_without_gpu_runner(row: Row) -> bool:
-    """A hosted runner reaches no cluster, so a row that is gated on one needs its own runner, GPU or not."""
+    """Return whether CI can publish the row from its ordinary runner. A row that is gated on a cluster never can."""
     if RUNNERS[row.runner].image_from != "engine":
         return False
     return not row.claims.needs_gpu or (row.allow_cpu and not row.gpu_runner)
@@ -60,9 +60,9 @@ def needs_default_staging(rows: Sequence[Row]) -> bool:
 
 
 def _with_defaults(rows: Sequence[Row], all_rows: Sequence[Row]) -> Sequence[Row]:
-    """Gives the workflow's defaults to these rows and to the job's later steps.
+    """Apply the workflow's default repositories to these rows, and export them for the job's later steps.
 
-    A variable replaces the setting of every row, so each is set only where no row has one of its own.
+    A variable replaces the setting of every row, so each is exported only if no row sets its own.
     """
     default = os.environ.get(DEFAULT_VARIABLE, "").strip().lower()
     lacks_staging = needs_default_staging(all_rows)
@@ -77,7 +77,7 @@ def _with_defaults(rows: Sequence[Row], all_rows: Sequence[Row]) -> Sequence[Row
 
 
 def _published_to(repository: str, row: Row) -> Row:
-    """Put the repository in place of the embedded one, in the name of the row's records too."""
+    """Return the row with this repository in place of the embedded one, also in the names of its `records`."""
     records = tuple(name.replace(row.repositories[0], repository) for name in row.records)
     return replace(row, repositories=(repository,), records=records, embedded=False)
 
@@ -94,7 +94,7 @@ def _export(variable: str, repository: str) -> None:
 
 
 def _require_logins(rows: Sequence[Row]) -> None:
-    """The logins are written once, by `init`, and the matrix may have changed since. Older workflows list none."""
+    """Raise ConfigError if the matrix uses a registry that the workflow, as `init` wrote it, does not log in to."""
     listed = os.environ.get(LOGINS_VARIABLE, "").split()
     if listed and (missing := [host for host in hosts_of(rows) if host not in listed]):
         advice = (
@@ -116,7 +116,7 @@ def _require_repositories(rows: Sequence[Row]) -> None:
 
 
 def _jobs(rows: Sequence[Row]) -> list[dict[str, object]]:
-    """The job for each row on its `ci_runner`."""
+    """Return the CI job of each row: its id, its task and its `ci_runner`."""
     if len(rows) > MOST_JOBS:
         advice = "Split the file, and run `torchkiln init --github --file FILE` for each part."
         raise ConfigError(f"GitHub Actions takes {MOST_JOBS} jobs in a matrix, not {len(rows)}.", advice)

@@ -1,4 +1,4 @@
-"""`rollback`."""
+"""Implements `rollback`, which moves a row's tags back to an earlier image or releases its hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,20 +14,20 @@ from torchkiln.pipeline.results import exit_code
 from torchkiln.records.holds import Hold, release_holds
 from torchkiln.row import Row
 from torchkiln.upkeep.history import Histories, is_held_by, present_spec
-from torchkiln.upkeep.rollback import Moves, roll_back
+from torchkiln.upkeep.rollback import MovedTags, roll_back
 from torchkiln.upkeep.rollback_plan import RollbackPlan, plan_rollback
 from torchkiln.wording import listed
 
 
 @dataclass
 class _Outcome:
-    """For the rows that share one set of tags."""
+    """Collects the result of a rollback for the rows that share one set of tags."""
 
     named: Sequence[Row]
     others: Sequence[Row]
     plan: RollbackPlan | None = None
     released: dict[str, list[str]] = field(default_factory=dict)  # by the row's id
-    moves: Moves = field(default_factory=Moves)
+    moves: MovedTags = field(default_factory=MovedTags)
     error: KilnError | None = None
 
     @property
@@ -112,7 +112,7 @@ def _roll_back(
 def _holds_on_checkout(row: Row, holds: Sequence[Hold]) -> list[Hold]:
     try:
         spec = present_spec(row)
-    except KilnError:  # a checkout that is broken must not stand in a rollback's way
+    except KilnError:  # a broken checkout must not prevent a rollback
         return []
     return [hold for hold in holds if spec and is_held_by(spec, hold)]
 

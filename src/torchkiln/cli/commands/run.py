@@ -1,4 +1,4 @@
-"""`build`, `stage` and `push-all`: runs the pipeline, and shows how it went."""
+"""Implements `build`, `stage` and `push-all`, which run the pipeline and show its results."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,7 @@ def _outcome(result: Result, options: Options) -> str:
 
 
 def _moves(result: Result) -> list[str]:
-    """A new tag is news only where the row failed: otherwise the step's line names it."""
+    """Return a line for each moved tag. New tags are listed only after a failure, as the step's line names them."""
     return move_lines({tag: old for tag, old in result.moved.items() if old or result.error}, result.maybe_moved)
 
 

@@ -9,7 +9,7 @@ from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import markdown_table
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
-from torchkiln.upkeep.queries import Holding, holdings_in, package_pattern, sbom_in
+from torchkiln.upkeep.queries import PackageMatches, find_package, package_pattern, sbom_in
 from torchkiln.wording import count
 
 HEADER = ("Row", "Digest", "State", "Package", "Version", "Tags")
@@ -22,24 +22,24 @@ def show_sbom(every_row: Sequence[Row], rows: Sequence[Row], image: str) -> int:
     return 0
 
 
-def show_holdings(
+def show_package_search(
     terminal: Terminal, every_row: Sequence[Row], rows: Sequence[Row], package: str, as_markdown: bool
 ) -> int:
     pattern, histories = package_pattern(package), histories_of(every_row)
-    answers = ask_each(histories, rows, lambda history: holdings_in(histories, history, pattern))
-    holdings = [(answer.row, holding) for answer in answers for holding in answer.value or ()]
+    answers = ask_each(histories, rows, lambda history: find_package(histories, history, pattern))
+    images = [(answer.row, image) for answer in answers for image in answer.value or ()]
     lines = [
         (row.id, short_digest(each.digest), _state(each), found.name, found.version, " ".join(each.tags))
-        for row, each in holdings
+        for row, each in images
         for found in each.packages or ()
     ]
-    unknown = [f"{row.id} {short_digest(each.digest)}" for row, each in holdings if each.packages is None]
+    unknown = [f"{row.id} {short_digest(each.digest)}" for row, each in images if each.packages is None]
     if as_markdown:
         terminal.raw(markdown_table(HEADER, lines))
     elif lines and not terminal.json:
         terminal.table(HEADER, lines)
     elif not lines:
-        terminal.say(f"Searched {count(len(holdings) - len(unknown), 'image')}, and none holds {package.strip()}.")
+        terminal.say(f"Searched {count(len(images) - len(unknown), 'image')}, and none contains {package.strip()}.")
     if unknown:
         terminal.say((f"! Not searched, for lack of an SBOM: {', '.join(unknown)}.", "yellow"), to_errors=True)
     documents = [
@@ -53,10 +53,10 @@ def show_holdings(
     return report_errors(terminal, (answer.error for answer in answers))
 
 
-def _state(holding: Holding) -> str:
-    return "current" if holding.is_current else "earlier"
+def _state(image: PackageMatches) -> str:
+    return "current" if image.is_current else "earlier"
 
 
-def _document(holding: Holding) -> Document:
-    packages = [{"name": each.name, "version": each.version, "type": each.kind} for each in holding.packages or ()]
-    return {"digest": holding.digest, "state": _state(holding), "tags": list(holding.tags), "packages": packages}
+def _document(image: PackageMatches) -> Document:
+    packages = [{"name": each.name, "version": each.version, "type": each.kind} for each in image.packages or ()]
+    return {"digest": image.digest, "state": _state(image), "tags": list(image.tags), "packages": packages}

@@ -1,4 +1,4 @@
-"""`show`: a row's Dockerfile and buildx command, to read or to run by hand."""
+"""Implements `show`, which prints a row's Dockerfile and the buildx command that builds it."""
 
 import shlex
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def show_builds(terminal: Terminal, rows: Sequence[Row]) -> int:
         if row.has_lock and lock is None:
             raise missing_lock(row)
         spec = build_spec(row, lock)
-        state_dir("shown").chmod(0o700)  # the folder holds the logins of the host's indexes
+        state_dir("shown").chmod(0o700)  # the folder contains the logins of the host's indexes
         folder = state_dir("shown") / spec.recipe[:16]
         remove_folder(folder)
         # By name, not by digest, so that this needs no engine.

@@ -1,4 +1,4 @@
-"""`status`."""
+"""Implements `status`, which shows what is published and whether it is up to date."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ def show_status(terminal: Terminal, rows: Sequence[Row], as_markdown: bool, gith
 
 
 def _hand_over(terminal: Terminal, found: Sequence[Status]) -> KilnError | None:
-    """Names the GPU jobs to start, and gives the error for rows that no runner can take."""
+    """Output the GPU jobs for the workflow to start. Return an error if a row needs a GPU runner and has none."""
     runners = {
         each.row.id: each.row.ci_runner if each.pending == "retag" else each.row.gpu_runner  # tags take no GPU
         for each in found
@@ -62,8 +62,10 @@ def _tags(row: Row) -> str:
 
 
 def _contents(status: Status) -> tuple[str, ...]:
-    held = status.passed.contents if status.passed else None
-    return tuple(value or "" for value in ((held.torch, held.cuda or held.nvcc, held.python) if held else [""] * 3))
+    if not status.passed:
+        return "", "", ""
+    contents = status.passed.contents
+    return contents.torch or "", contents.cuda or contents.nvcc or "", contents.python or ""
 
 
 def _facts(status: Status) -> tuple[str, ...]:

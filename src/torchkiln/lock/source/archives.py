@@ -16,11 +16,13 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 
 
 def read_archive(name: str, path: Path) -> Tree:
-    """The files below its one top folder. Only those that may hold metadata have their content."""
+    """Return the files below an archive's top folder. Only the content of possible metadata files is read."""
     try:
         files = _zip_files(path) if zipfile.is_zipfile(path) else _tar_files(path)
     except _DAMAGE:
-        raise ConfigError(f"The source of {name} is damaged, or is no tar or zip archive.", "Check its URL.") from None
+        raise ConfigError(
+            f"The source of {name} is damaged, or is not a tar or zip archive.", "Check its URL."
+        ) from None
     files = {posixpath.normpath(each): content for each, content in files.items()}
     tree = Tree(tuple(files), lambda each: files.get(each, b""))
     tops = {each.partition("/")[0] for each in files}

@@ -16,13 +16,13 @@ from torchkiln.matrix.suite import LEFTOVERS, ignored_by_git
 from torchkiln.row import SourcePackage
 from torchkiln.wording import quoted
 
-# What a build by hand leaves behind. A ! in the folder's .dockerignore brings one back.
+# A build by hand leaves these behind. A `!` pattern in the folder's .dockerignore includes one again.
 IGNORED = ("build", "dist", ".eggs", "**/*.egg-info", "**/*.o", "**/*.cpython-*.so", "**/*.abi3.so")
 LOGINS = (".env", "gha-creds-*.json")  # Google's login on GitHub Actions writes the second into the checkout
 
 
 def source_files(package: SourcePackage) -> list[str]:
-    """Less the empty folders, which git does not keep."""
+    """Return the files and symlinks of a source folder. Empty folders are skipped, because git does not track them."""
     folder = Path(package.location)
     withheld = [*package.withheld, state_root(), *ignored_by_git(folder)]
     ignore = [*IGNORED, *LOGINS, *read_ignore_file(folder / ".dockerignore"), *(f"**/{name}" for name in LEFTOVERS)]
@@ -34,12 +34,13 @@ def source_files(package: SourcePackage) -> list[str]:
 
 
 def untracked_files(package: SourcePackage) -> list[str]:
-    """Those of its files that another clone will lack."""
+    """Return the files of a source folder that git does not track, and that another clone would therefore lack."""
     untracked = git(Path(package.location), "ls-files", "-z", "--others").split("\0")
     return sorted(set(untracked).intersection(source_files(package)))
 
 
 def content_hash(package: SourcePackage) -> str:
+    """Return a hash of a source folder's files, which is the same in every clone."""
     return _hash(Path(package.location), source_files(package))
 
 

@@ -15,7 +15,10 @@ from torchkiln.row import Row
 
 
 def refuse_extensions(row: Row, index: Index, releases: Iterable[Mapping[str, Any]]) -> None:
-    """`releases` are as a pylock.toml has them."""
+    """Raise ConfigError for a release that has no wheel and needs torch to build, as it belongs in `source_packages`.
+
+    `releases` are package entries in pylock.toml form.
+    """
     for release in releases:
         name, file = release["name"], release.get("sdist") or release.get("archive")
         if release.get("wheels") or not file or not urlsplit(file.get("url", "")).path.endswith(ARCHIVES):
@@ -31,5 +34,5 @@ def refuse_extensions(row: Row, index: Index, releases: Iterable[Mapping[str, An
 def _needs_torch(name: str, index: Index, file: Mapping[str, Any]) -> bool:
     try:
         return read_metadata(download_tree(name, index, file)[1]).needs_torch_to_build
-    except KilnError:  # the builder may yet manage, or else say why not
+    except KilnError:  # the build may still succeed, and otherwise reports why not
         return False

@@ -21,7 +21,7 @@ from torchkiln.lock.source.archives import read_archive
 from torchkiln.lock.source.folders import content_hash, source_files
 from torchkiln.lock.source.repositories import check_out
 from torchkiln.matrix.dependencies import pyproject
-from torchkiln.matrix.dependencies.declared import Selection, name_in
+from torchkiln.matrix.dependencies.declared import Selection, guess_name
 from torchkiln.matrix.dependencies.merging import bound_by_project
 from torchkiln.matrix.requirements import name_of, requirement
 from torchkiln.matrix.source.entries import entry_line
@@ -32,7 +32,9 @@ from torchkiln.wording import quoted
 
 
 @dataclass(frozen=True)
-class Found:
+class FetchedSource:
+    """Describes a source package whose files have been fetched and read."""
+
     package: SourcePackage
     hash: str
     metadata: Metadata
@@ -40,12 +42,12 @@ class Found:
     sources: Mapping[str, ProjectIndex] = field(default_factory=dict)  # what a repository binds to an index
 
 
-def find_in_folder(package: SourcePackage) -> Found:
+def find_in_folder(package: SourcePackage) -> FetchedSource:
     tree = Tree.of_folder(Path(package.location), source_files(package))
-    return Found(package, content_hash(package), _metadata(package, tree))
+    return FetchedSource(package, content_hash(package), _metadata(package, tree))
 
 
-def find_in_repository(package: SourcePackage, revision: str, row: Row) -> Found:
+def find_in_repository(package: SourcePackage, revision: str, row: Row) -> FetchedSource:
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as name:
         folder = Path(name, "source")
         commit = check_out(package, revision, folder, submodules=False)
@@ -53,16 +55,16 @@ def find_in_repository(package: SourcePackage, revision: str, row: Row) -> Found
         metadata = _metadata(package, Tree.of_folder(folder, paths))
         selection = Selection(str(row.python), architecture=row.target.architecture)
         sources = pyproject.read_sources(folder / package.subdirectory / pyproject.NAME, selection)
-        used = [*build_requirements(Found(package, commit, metadata), row), *(metadata.requires or ())]
-        names = {name_in(line) for line in [*used, *(package.requires or ())]}
+        used = [*build_requirements(FetchedSource(package, commit, metadata), row), *(metadata.requires or ())]
+        names = {guess_name(line) for line in [*used, *(package.requires or ())]}
         sources = {name: index for name, index in bound_by_project(sources).items() if name in names}
-        return Found(package, commit, metadata, sources=sources)
+        return FetchedSource(package, commit, metadata, sources=sources)
 
 
-def find_in_archive(package: SourcePackage, index: Index, file: Mapping[str, Any], version: str = "") -> Found:
-    """`file` is as a pylock.toml has it."""
+def find_in_archive(package: SourcePackage, index: Index, file: Mapping[str, Any], version: str = "") -> FetchedSource:
+    """Download and read a source archive. `file` is a file entry in pylock.toml form."""
     digest, tree = download_tree(package.name, index, file)
-    return Found(package, digest, _metadata(package, tree), version)
+    return FetchedSource(package, digest, _metadata(package, tree), version)
 
 
 def download_tree(name: str, index: Index, file: Mapping[str, Any]) -> tuple[str, Tree]:
@@ -74,8 +76,10 @@ def download_tree(name: str, index: Index, file: Mapping[str, Any]) -> tuple[str
 def _metadata(package: SourcePackage, tree: Tree) -> Metadata:
     tree = tree.below(package.subdirectory)
     if not set(BUILD_FILES).intersection(tree.paths):
-        advice = "If they are further down, add #subdirectory=PATH to its URL."
-        advice = "Take them out of its .dockerignore and .gitignore." if package.kind == "folder" else advice
+        if package.kind == "folder":
+            advice = "Take them out of its .dockerignore and .gitignore."
+        else:
+            advice = "If they are further down, add #subdirectory=PATH to its URL."
         raise ConfigError(f"The source of {package.name} has no setup.py or pyproject.toml.", advice)
     metadata = read_metadata(tree)
     check_name(package, metadata.name or package.name)
@@ -89,7 +93,7 @@ def check_name(package: SourcePackage, name: str) -> None:
         raise ConfigError(f"The source of {package.name} says that its name is {name}.", advice)
 
 
-def check_fits(found: Found, row: Row) -> None:
+def check_fits(found: FetchedSource, row: Row) -> None:
     check_target(found.package, row.target, row.claims.target_gpus, found.version)
     python = Selection(str(row.python))
     with suppress(InvalidSpecifier):
@@ -99,14 +103,14 @@ def check_fits(found: Found, row: Row) -> None:
             raise ConfigError(message, "Set another `python`, or name another release.")
 
 
-def run_time_requirements(found: Found, row: Row) -> list[str]:
-    """Less torch and the row's other source packages, which the image has."""
+def run_time_requirements(found: FetchedSource, row: Row) -> list[str]:
+    """Return what a source package needs in the image, apart from torch and the row's other source packages."""
     package, metadata = found.package, found.metadata
     lines = metadata.requires if package.requires is None else package.requires
     if lines is None:
         line = entry_line(package.requirement, requires=[each for each in metadata.likely_requires if each != "torch"])
         raise ConfigError(
-            f"{package.name} does not tell its dependencies without being run.",
+            f"{package.name} does not declare its dependencies without being run.",
             f"List them in its entry of source_packages:\n{line}",
         )
     needed = applying(lines, row, package.extras)
@@ -118,7 +122,7 @@ def run_time_requirements(found: Found, row: Row) -> list[str]:
             line = entry_line(package.requirement, requires=others)
             raise ConfigError(
                 f"{f'{package.name} {found.version}'.strip()} needs {each}, and the row has torch {row.torch}.",
-                f"Name another release of it. If it works all the same, write:\n{line}",
+                f"Name another release of it. If it works anyway, write:\n{line}",
             )
     links = needs_of(package.name).links
     if links and toolkit_wheels(row):
@@ -126,8 +130,11 @@ def run_time_requirements(found: Found, row: Row) -> list[str]:
     return others
 
 
-def build_requirements(found: Found, row: Row) -> list[str]:
-    """Less torch: whichever the source names, it gets the row's. The entry's own replace those of the same name."""
+def build_requirements(found: FetchedSource, row: Row) -> list[str]:
+    """Return what a source package needs to build, apart from torch, which is always the row's.
+
+    The entry's `build_requires` replace the source's own requirements of the same name.
+    """
     package = found.package
     replaced = {"torch", *map(name_of, package.build_requires)}
     declared = applying([*found.metadata.build_requires, *needs_of(package.name).build_requires], row)
@@ -143,7 +150,7 @@ def build_requirements(found: Found, row: Row) -> list[str]:
 
 
 def applying(lines: Sequence[str], row: Row, extras: Sequence[str] = ()) -> list[Requirement]:
-    """Those whose markers hold in the row's image, without those markers."""
+    """Return the requirements whose markers are true in the row's image, with the markers removed."""
     python, architecture = str(row.python), row.target.architecture
     found = [each for extra in ("", *extras) for each in requirements_on_linux(lines, python, extra, architecture)]
     for each in found:

@@ -10,7 +10,7 @@ from torchkiln.files import remove_folder
 from torchkiln.row import SourcePackage
 from torchkiln.wording import quoted
 
-# A hook that runs torchkiln has these set for the user's own repository.
+# When a git hook runs torchkiln, these point to the user's own repository.
 _OF_ANOTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY|PREFIX)")
 _SETTINGS = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", f"core.hooksPath={os.devnull}")
 _NO_REPOSITORY = re.compile(r"not found|does not (exist|appear to be a git repo)|not exported|not valid: is this a git")
@@ -21,7 +21,10 @@ class _GitFailed(Exception):
 
 
 def check_out(package: SourcePackage, revision: str, target: Path, *, submodules: bool) -> str:
-    """Gives the commit. It leaves no .git, whose content differs from one clone to the next."""
+    """Check out a revision with this machine's git and its logins, and return the commit.
+
+    The .git folders are removed, because their content differs from one clone to the next.
+    """
     target.mkdir(parents=True)
     try:
         _git(target, "init", "--quiet")
@@ -41,7 +44,7 @@ def check_out(package: SourcePackage, revision: str, target: Path, *, submodules
 
 
 def _fetch(package: SourcePackage, revision: str, folder: Path) -> str:
-    # A plain web server has no shallow fetch, and not every server gives a commit by its hash.
+    # A plain web server has no shallow fetch, and not every server lets a commit be fetched by its hash.
     for options in (["--depth=1"], []):
         try:
             _git(folder, "fetch", "--quiet", *options, "origin", revision)
@@ -85,9 +88,9 @@ def _git(folder: Path, *arguments: str) -> str:
     return done.stdout.strip()
 
 
-def _explained(package: SourcePackage, said: str) -> KilnError:
-    if is_disk_full(said):
+def _explained(package: SourcePackage, output: str) -> KilnError:
+    if is_disk_full(output):
         return MachineError("This machine's disk is full.", "Free some, as with `torchkiln clean`.")
     advice = f"See that `git clone --recursive {package.location}` works on this machine, without a prompt."
-    kind = ConfigError if _NO_REPOSITORY.search(said) else MachineError
-    return kind(f"git could not fetch {package.name}.", advice, output=said)
+    kind = ConfigError if _NO_REPOSITORY.search(output) else MachineError
+    return kind(f"git could not fetch {package.name}.", advice, output=output)

@@ -11,22 +11,22 @@ from torchkiln.lock.index import Index
 from torchkiln.lock.network import Network, place_of
 from torchkiln.lock.resolver import Resolver
 from torchkiln.lock.source import reading
-from torchkiln.lock.source.reading import Found
-from torchkiln.lock.sources import allowed_files, other_files
+from torchkiln.lock.source.reading import FetchedSource
+from torchkiln.lock.sources import allowed_files, wrong_files_error
 from torchkiln.masking import add_index_secrets
 from torchkiln.matrix.dependencies.declared import is_pypi, is_pytorch_org
 from torchkiln.matrix.requirements import name_of
 from torchkiln.row import SourcePackage
 from torchkiln.wording import quoted
 
-# Every compile has these. Their releases do not change the code in a wheel, so an upgrade of one compiles nothing.
+# Every source build has these. They do not affect the code in a wheel, so upgrading one recompiles nothing.
 TOOLS = ("ninja", "packaging", "pip", "setuptools", "wheel")
 OTHER_TOOLS = ("build", "cmake", "psutil", "setuptools-scm")
 COMPILER_PARTS = re.compile(r"nvidia-(cuda-(nvcc|cccl|crt|runtime)|nvvm)")
 
 
-def find_sources(resolver: Resolver, earlier: Lock | None) -> list[Found]:
-    """A release or a commit stays for as long as the row asks for the same."""
+def find_sources(resolver: Resolver, earlier: Lock | None) -> list[FetchedSource]:
+    """Fetch and read each source package. The earlier lock's release or commit is kept while the entry is unchanged."""
     before = {source.requirement: source for source in earlier.sources} if earlier else {}
     found = [_find(resolver, package, before.get(package.requirement)) for package in resolver.row.source_packages]
     for each in found:
@@ -34,7 +34,7 @@ def find_sources(resolver: Resolver, earlier: Lock | None) -> list[Found]:
     return found
 
 
-def _find(resolver: Resolver, package: SourcePackage, before: Source | None) -> Found:
+def _find(resolver: Resolver, package: SourcePackage, before: Source | None) -> FetchedSource:
     if package.kind == "folder":
         return reading.find_in_folder(package)
     if package.kind == "git":
@@ -49,11 +49,11 @@ def _find(resolver: Resolver, package: SourcePackage, before: Source | None) -> 
     found = reading.find_in_archive(package, resolver.index, release["sdist"], release["version"])
     pin = Pin(package.name, found.version, (found.hash,))
     if not allowed_files(resolver.row.dependencies, resolver.network, pin, {found.hash: 0}):
-        raise other_files(pin)
+        raise wrong_files_error(pin)
     return found
 
 
-def with_sources_of(found: Sequence[Found], network: Network, index: Index) -> Network:
+def with_sources_of(found: Sequence[FetchedSource], network: Network, index: Index) -> Network:
     """Bind the requirements that a repository's own pyproject.toml takes from an index.
 
     A build does not read that file before it downloads them, so the index must be one that this machine searches.
@@ -86,7 +86,8 @@ def _release(resolver: Resolver, package: SourcePackage) -> dict[str, Any]:
     return release
 
 
-def lock_source(resolver: Resolver, found: Found, image: Sequence[Pin]) -> Source:
+def lock_source(resolver: Resolver, found: FetchedSource, image: Sequence[Pin]) -> Source:
+    """Resolve the pins that a source package is compiled with, and return its record for the lock."""
     row, package = resolver.row, found.package
     declared = reading.build_requirements(found, row)
     names = set(map(name_of, declared))

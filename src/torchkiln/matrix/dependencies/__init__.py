@@ -1,1 +1,1 @@
-"""From the files in which a project keeps its dependencies to what a row asks for."""
+"""Reads the files in which a project lists its dependencies, and merges them with a row's own keys."""

@@ -29,14 +29,17 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class FileTable(BaseModel):
-    """Checks only what torchkiln reads of another tool's file."""
+    """Validates only the keys that torchkiln reads in another tool's file. The models of those files derive from it."""
 
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), defer_build=True)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What a row takes from the files. Names are canonical."""
+    """Describes what a row selects from a project's files: its Python, platform, extras and groups.
+
+    Names are canonical.
+    """
 
     python: str = "3.12"
     extras: tuple[str, ...] = ()
@@ -46,10 +49,11 @@ class Selection:
 
     @property
     def full_python(self) -> str:
-        """As the lock is resolved: for the newest patch release."""
+        """Return the full Python version that markers are evaluated with. "3.12" means its newest patch release."""
         return self.python if self.python.count(".") == 2 else f"{self.python}.99"
 
-    def suits(self, marker: str | None) -> bool:
+    def marker_applies(self, marker: str | None) -> bool:
+        """Return whether an environment marker is true in the row's image. An empty marker is true."""
         if not (marker and marker.strip()):
             return True
         unknown = {"platform_release": "6.0.0", "platform_version": "", "implementation_version": self.full_python}
@@ -59,7 +63,7 @@ class Selection:
             raise ConfigError(f"The marker {quoted(marker.strip())} cannot be evaluated.") from None
 
     def check_environments(self, path: Path, markers: list[str]) -> None:
-        if markers and not any(map(self.suits, markers)):
+        if markers and not any(map(self.marker_applies, markers)):
             others = quoted(" or ".join(markers))
             raise ConfigError(
                 f"{path.name} is not for {self.architecture.uname} Linux with Python {self.python}, but for {others}.",
@@ -79,44 +83,47 @@ class Selection:
 
 @dataclass
 class Declared:
-    """Requirements are as `requirement` gives them."""
+    """Collects what a project's files declare, in any format. Requirements are normalised by `requirement`."""
 
     selection: Selection
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
-    overridable: set[str] = field(default_factory=set)  # the requirements that a pyproject.toml itself has
-    indirect: set[str] = field(default_factory=set)  # the names that a lock has only for another package's sake
-    locked: dict[str, str] = field(default_factory=dict)  # a lock's pins by name, those of other groups too
-    forked: set[str] = field(default_factory=set)  # the names that it has several pins of, for different extras
-    needs: dict[str, set[str]] = field(default_factory=dict)  # what each of them depends on
+    overridable: set[str] = field(default_factory=set)  # the requirements from a pyproject.toml, which overrides beat
+    indirect: set[str] = field(default_factory=set)  # the names that are in a lock only as dependencies of others
+    locked: dict[str, str] = field(default_factory=dict)  # a lock's pins by name, including unselected groups
+    forked: set[str] = field(default_factory=set)  # the names that a lock pins differently for different extras
+    needs: dict[str, set[str]] = field(default_factory=dict)  # the dependencies of each package in a lock
     hashes: dict[str, set[str]] = field(default_factory=dict)  # of a lock's files, by "name==version"
-    unhashed: dict[str, str] = field(default_factory=dict)  # the index of each package that it has no hash of
-    indexes: dict[str, str] = field(default_factory=dict)  # other than the usual one: why each is needed, by its URL
-    other_hashes: dict[str, set[str]] = field(default_factory=dict)  # where it has only other platforms' wheels
-    origins: dict[str, str] = field(default_factory=dict)  # the index that it names for each package
-    sources: dict[str, ProjectIndex] = field(default_factory=dict)  # of the packages that the project lists
-    unlisted_sources: dict[str, ProjectIndex] = field(default_factory=dict)  # uv applies these to no other package
+    unhashed: dict[str, str] = field(default_factory=dict)  # the index of each package that a lock has no hash for
+    indexes: dict[str, str] = field(default_factory=dict)  # why each index other than the default is needed, by URL
+    other_hashes: dict[str, set[str]] = field(default_factory=dict)  # where a lock has only other platforms' wheels
+    origins: dict[str, str] = field(default_factory=dict)  # the index that a lock names for each package
+    sources: dict[str, ProjectIndex] = field(default_factory=dict)  # for the packages that the project lists
+    unlisted_sources: dict[str, ProjectIndex] = field(default_factory=dict)  # for the others, which uv ignores
     project_indexes: list[ProjectIndex] = field(default_factory=list)
     index_strategy: str = ""
     uv_options: list[str] = field(default_factory=list)
     extras: set[str] = field(default_factory=set)  # those that the files offer
     groups: set[str] = field(default_factory=set)
     is_project: bool = False  # read from a pyproject.toml or a lock
-    left_out: list[str] = field(default_factory=list)  # each says what, and why
+    left_out: list[str] = field(default_factory=list)  # a sentence for each ignored item, with the reason
     unlockable: list[str] = field(default_factory=list)  # the names of git sources and local files, each a mistake
     mistakes: list[ConfigError] = field(default_factory=list)
 
     def require(self, typed: str) -> None:
-        """ConfigError for one that cannot be locked, unless the row does not need it."""
-        name = name_in(typed)
+        """Add a requirement.
+
+        Raise ConfigError if it cannot be locked, unless the row leaves it out or does not need it.
+        """
+        name = guess_name(typed)
         if name in self.selection.leave_out:
             self.left_out.append(f"{name} is in `leave_out`")
             return
         try:
             self.requirements.append(requirement(typed))
         except ConfigError as error:
-            if not self.selection.suits(split_marker(typed)[1]):
+            if not self.selection.marker_applies(split_marker(typed)[1]):
                 return
             if name and error.hint.startswith(OWN_DOCKERFILE):
                 self.unlockable.append(name)
@@ -124,7 +131,7 @@ class Declared:
             raise
 
     def add_indexes_of(self, other: "Declared") -> None:
-        """Take over where the other files' packages come from. What is already known of a package holds."""
+        """Add the index settings of another file. Settings that this one already has take precedence."""
         self.indexes = other.indexes | self.indexes
         self.sources = other.sources | self.sources
         self.unlisted_sources = other.unlisted_sources | self.unlisted_sources
@@ -140,24 +147,24 @@ class Declared:
             f"Or set {line}, and install {them} in a Dockerfile that starts `FROM torchkiln`."
         )
 
-    def require_if_it_suits(self, path: Path, line: str) -> None:
-        """For a project's files, whose markers tell the platforms and Pythons of one lock apart."""
+    def require_if_applicable(self, path: Path, line: str) -> None:
+        """Add a requirement without its marker, if the marker is true for the row. Errors are added to `mistakes`."""
         typed, marker = split_marker(line)
         try:
-            if self.selection.suits(marker):
+            if self.selection.marker_applies(marker):
                 self.require(typed)
         except ConfigError as error:
             self.mistakes.append(ConfigError(f"{path.name}: {error.message}", error.hint))
 
 
 def split_marker(line: str) -> tuple[str, str]:
-    """A URL may hold a semicolon, but not one beside a space."""
+    """Split a requirement from its marker. After a URL, only a semicolon next to a space starts the marker."""
     typed, *marker = re.split(r"\s;|;\s" if "://" in line else ";", line, maxsplit=1)
     return typed.strip(), "".join(marker).strip()
 
 
-def name_in(typed: str) -> str:
-    """Of anything that pip takes, as well as it can be told."""
+def guess_name(typed: str) -> str:
+    """Return the package name in any form of requirement that pip accepts, or an empty string if it has none."""
     found = re.match(r"([A-Za-z0-9][\w.-]*)\s*(?:[\[@;<>=!~(]|$)", typed) or re.search(r"[#&]egg=([\w.-]+)", typed)
     if found:
         return canonicalize_name(found[1])
@@ -167,7 +174,7 @@ def name_in(typed: str) -> str:
 
 
 def pin_in(requirement: Requirement) -> str | None:
-    """The one version that it allows, if it names one."""
+    """Return the version that a requirement pins with `==`, or None."""
     pins = (each.version for each in requirement.specifier if each.operator == "==" and "*" not in each.version)
     return next(pins, None)
 
@@ -186,7 +193,7 @@ def is_pypi(url: str) -> bool:
 
 
 def _text_of(path: Path) -> str:
-    """A lock is often larger than a file that people write may be. Programs save those as UTF-8."""
+    """Return a TOML file's text. A generated lock may exceed the limit for hand-written files, and is always UTF-8."""
     size = path.stat().st_size
     if size > MAX_LOCK_BYTES:
         raise ConfigError(

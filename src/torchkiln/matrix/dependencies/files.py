@@ -25,7 +25,7 @@ def is_pips_format(name: str) -> bool:
 
 
 def read_file(root: Path, name: str, selection: Selection, *, as_constraints: bool = False) -> Declared:
-    """Never raises ConfigError: the result has the mistakes."""
+    """Read a dependency file with the reader that its name calls for. Errors are returned in `mistakes`, not raised."""
     declared = Declared(selection)
     try:
         path = find(root, name)
@@ -35,8 +35,10 @@ def read_file(root: Path, name: str, selection: Selection, *, as_constraints: bo
             raise ConfigError(f"torchkiln does not read {path.name}.", advice)
         if is_pips_format(name):
             RequirementsReader(root, declared).read([path])
+        elif path.name == "uv.lock" and as_constraints:
+            uv_lock.read_as_constraints(path, declared)
         elif path.name == "uv.lock":
-            (uv_lock.read_as_constraints if as_constraints else uv_lock.read_uv_lock)(path, declared)
+            uv_lock.read_uv_lock(path, declared)
         elif path.name.startswith("pylock"):
             pylock.read_pylock(path, declared)
         else:
@@ -48,7 +50,7 @@ def read_file(root: Path, name: str, selection: Selection, *, as_constraints: bo
         declared.mistakes.append(error)
     except OSError as error:
         declared.mistakes.append(ConfigError(f"{quoted(str(error.filename))} cannot be read: {error.strerror}."))
-    if 1 < len(declared.unlockable) == len(declared.mistakes):  # one line mends them all
+    if 1 < len(declared.unlockable) == len(declared.mistakes):  # one `leave_out` line fixes them all
         names = list(dict.fromkeys(declared.unlockable))
         message = f"{name} takes {listed(names)} from a source checkout or a local file, which cannot be locked."
         declared.mistakes = [ConfigError(message, declared.advice_on_unlockable(names))]

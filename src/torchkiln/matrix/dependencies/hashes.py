@@ -7,7 +7,10 @@ from packaging.specifiers import SpecifierSet
 
 
 def hashes_of(hashes: Mapping[str, frozenset[str]], pin: str) -> frozenset[str] | None:
-    """Return the hashes for "name==version" or "name @ URL". `==1.0` covers 1.0.0 and 1.0+local, as it admits them."""
+    """Return a project's hashes for "name==version" or "name @ URL".
+
+    As in PEP 440, `==1.0` covers 1.0.0 and 1.0+local.
+    """
     if pin in hashes:
         return hashes[pin]
     if "://" in pin:

@@ -7,13 +7,15 @@ from torchkiln.errors import ConfigError
 from torchkiln.matrix.dependencies.declared import NEVER, Declared
 from torchkiln.matrix.dependencies.overrides import Overrides
 from torchkiln.matrix.dependencies.torch_pins import PARTNERS, TorchPins, goes_with_torch
-from torchkiln.matrix.requirements import beside_torch, name_of
+from torchkiln.matrix.requirements import name_of, reconcile_with_torch
 from torchkiln.row import Dependencies, ProjectIndex
 from torchkiln.wording import did_you_mean, listed, quoted
 
 
 @dataclass(frozen=True)
-class Asked:
+class Requested:
+    """Lists a row's requirements before merging: those of its own keys, and those of the files that it names."""
+
     packages: Sequence[str]
     constraints: Sequence[str]
     test_packages: Sequence[str]
@@ -25,44 +27,46 @@ class Asked:
 @dataclass(frozen=True)
 class Merged:
     packages: tuple[str, ...] = ()
-    direct: tuple[str, ...] = ()  # the names of those that are there for their own sake
+    direct: tuple[str, ...] = ()  # the names of the packages that were asked for directly
     dependencies: Dependencies = field(default_factory=Dependencies)
 
 
-def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], None]) -> Merged:
-    """`report` gets each mistake, with its key."""
+def merge(requested: Requested, pins: TorchPins, report: Callable[[ConfigError, str], None]) -> Merged:
+    """Merge a row's keys and files into the inputs of its lock. `report` is called with each mistake and its key."""
 
-    def kept(key: str, lines: Iterable[str], fit: Callable[[str], str | None]) -> list[str]:
+    def kept(key: str, lines: Iterable[str], transform: Callable[[str], str | None]) -> list[str]:
         results = []
         for line in lines:
             try:
-                results.append(fit(line))
+                results.append(transform(line))
             except ConfigError as error:
                 report(error, key)
         return list(dict.fromkeys(filter(None, results)))
 
     def own(line: str) -> str | None:
-        return beside_torch(line, pins.torch, pins.cuda, pins.selection.python, pins.selection.architecture)
+        return reconcile_with_torch(line, pins.torch, pins.cuda, pins.selection.python, pins.selection.architecture)
 
-    files, every_file = asked.files, [*asked.files, *asked.constraint_files]
-    selection, named = pins.selection, set(map(name_of, asked.packages))
+    files, every_file = requested.files, [*requested.files, *requested.constraint_files]
+    selection, named = pins.selection, set(map(name_of, requested.packages))
     overrides = Overrides(selection)
     overrides.add((line for file in files for line in file.overrides), named)
     # A lock's pins of these follow an override, and not what torch needs.
     unpinned = overrides.refused - {"torch", *PARTNERS}
     required = [line for file in files for line in file.requirements if name_of(line) not in unpinned]
     limits = [line for file in every_file for line in file.constraints]
-    limits += [line for file in asked.constraint_files for line in file.requirements if name_of(line) not in unpinned]
+    limits += [
+        line for file in requested.constraint_files for line in file.requirements if name_of(line) not in unpinned
+    ]
     kept("requirements", [*limits, *required], pins.look_for_torch)
-    own_packages, from_files = kept("packages", asked.packages, own), kept("requirements", required, pins.fitted)
+    own_packages, from_files = kept("packages", requested.packages, own), kept("requirements", required, pins.adapt)
     packages = own_packages + from_files
-    constraints = kept("constraints", asked.constraints, own) + kept("constraints", limits, pins.fitted)
+    constraints = kept("constraints", requested.constraints, own) + kept("constraints", limits, pins.adapt)
 
     firm = {line for file in files for line in file.requirements if line not in file.overridable}
-    overrides.hold(own_packages, own_packages, lambda error: report(error, "packages"))
-    overrides.hold(from_files, firm, lambda error: report(error, "requirements"))
+    overrides.apply_to(own_packages, own_packages, lambda error: report(error, "packages"))
+    overrides.apply_to(from_files, firm, lambda error: report(error, "requirements"))
     constraints += overrides.constraints
-    # Or what depends on one would bring it back.
+    # Exclude the left-out packages with overrides, or a package that depends on one would install it again.
     excluded = [f"{name} ; {NEVER}" for name in selection.leave_out if name not in named]
     for name in filter(goes_with_torch, selection.leave_out):
         report(ConfigError(f"{name} goes with the row's torch.", "Take it out of the list."), "leave_out")
@@ -75,14 +79,14 @@ def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], No
     places = Declared(selection)
     for file in every_file:
         places.add_indexes_of(file)
-    by_name = {*direct, *map(name_of, [*asked.test_packages, *asked.for_sources])}
+    by_name = {*direct, *map(name_of, [*requested.test_packages, *requested.for_sources])}
     sources = {name: index for name, index in places.unlisted_sources.items() if name in by_name} | places.sources
     for name in places.unlisted_sources:
         if name not in sources and not goes_with_torch(name):
             left_out.append(f"The source of {name} is not used, as in uv: add {name} to the project's dependencies")
     indexes = places.indexes
     for file in every_file:
-        for name in _needed([*packages, *asked.test_packages], file):
+        for name in _needed([*packages, *requested.test_packages], file):
             if name in file.unhashed:
                 indexes.setdefault(file.unhashed[name], f"the project's lock takes {name} from it, with no hash")
             if name in file.forked and name not in file.locked:
@@ -91,8 +95,8 @@ def merge(asked: Asked, pins: TorchPins, report: Callable[[ConfigError, str], No
         constraints=tuple(line for line in constraints if name_of(line) not in (line, "torch")),
         overrides=(*overrides.lines, *excluded),
         preferred=tuple(pins.preferred),
-        test_packages=tuple(kept("test_packages", asked.test_packages, own)),
-        test_preferred=tuple(pin for file in files for pin in _locked_for(asked.test_packages, file)),
+        test_packages=tuple(kept("test_packages", requested.test_packages, own)),
+        test_preferred=tuple(pin for file in files for pin in _locked_for(requested.test_packages, file)),
         hashes={pin: frozenset(hashes) for file in reversed(every_file) for pin, hashes in file.hashes.items()},
         other_hashes={pin: frozenset(hashes) for file in every_file for pin, hashes in file.other_hashes.items()},
         indexes=indexes,
@@ -113,7 +117,7 @@ def bound_by_project(sources: Mapping[str, ProjectIndex]) -> dict[str, ProjectIn
 
 
 def _with_dependencies(requirements: Iterable[str], file: Declared) -> list[str]:
-    """The names of these packages and of all that the lock has them depend on, less those that the row chooses."""
+    """Return the names of these packages and their dependencies in the lock, without torch and its wheels."""
     names = list(map(name_of, requirements))
     for name in names:  # grows with each dependency
         names += sorted(file.needs.get(name, set()).difference(names))
@@ -125,7 +129,7 @@ def _locked_for(requirements: Iterable[str], file: Declared) -> list[str]:
 
 
 def _needed(requirements: Sequence[str], file: Declared) -> list[str]:
-    """The names that the row takes from an index, as far as the lock tells."""
+    """Return the names of the packages that the row downloads from an index, according to the project's lock."""
     skipped = set(file.selection.leave_out).difference(map(name_of, requirements))
     skipped |= {name_of(line) for line in requirements if "://" in line}
     return [name for name in _with_dependencies(requirements, file) if name not in skipped]
@@ -138,11 +142,13 @@ def _check_offered(
     files: Sequence[Declared],
     report: Callable[[ConfigError, str], None],
 ) -> None:
+    """Report each chosen extra or group that none of the files defines."""
     if any(file.mistakes for file in files):
         return
-    otherwise = (
-        f"They have {listed(sorted(offered))}." if offered else "Name a pyproject.toml or a uv.lock that has it."
-    )
+    if offered:
+        otherwise = f"They have {listed(sorted(offered))}."
+    else:
+        otherwise = "Name a pyproject.toml or a uv.lock that has it."
     for name in chosen:
         if name not in offered:
             message = f"The files in `requirements` have no {key[:-1]} {quoted(name)}."

@@ -14,31 +14,40 @@ from torchkiln.wording import quoted
 
 @dataclass
 class Overrides:
+    """Collects a project's uv overrides, and keeps them from silently replacing the row's own requirements.
+
+    An override replaces every requirement of the same name. Constraints still apply, so the row's requirements are
+    repeated as constraints.
+    """
+
     selection: Selection
     lines: list[str] = field(default_factory=list)
-    refused: set[str] = field(default_factory=set)  # the names of those that the row chooses
+    refused: set[str] = field(default_factory=set)  # the names of ignored overrides: torch and its wheels
     constraints: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
     def add(self, lines: Iterable[str], named: Collection[str]) -> None:
-        """What is `named` in `packages` is never excluded."""
+        """Add overrides. One that would exclude a package `named` in the row's `packages` is dropped."""
         for line in lines:
             name = name_of(line)
             if goes_with_torch(name):
                 self.refused.add(name)
                 self.left_out.append(f"The override of {name} does not apply: the row chooses torch and its wheels")
-            elif name not in named or self._suits(line):
+            elif name not in named or self._applies(line):
                 self.lines.append(line)
 
-    def hold(self, lines: Iterable[str], firm: Collection[str], report: Callable[[ConfigError], None]) -> None:
-        """Those that are not `firm` are a pyproject.toml's, and give way as they do in uv."""
+    def apply_to(self, lines: Iterable[str], firm: Collection[str], report: Callable[[ConfigError], None]) -> None:
+        """Turn each overridden requirement into a constraint, or report that it conflicts with the override.
+
+        A requirement that is not `firm` comes from a pyproject.toml, and the override wins, as it does in uv.
+        """
         overridden = set(map(name_of, self.lines))
         for line in lines:
             name = name_of(line)
-            if name not in overridden or not self._suits(line):
+            if name not in overridden or not self._applies(line):
                 continue
             wanted = Requirement(line)
-            rules = [Requirement(each) for each in self.lines if name_of(each) == name and self._suits(each)]
+            rules = [Requirement(each) for each in self.lines if name_of(each) == name and self._applies(each)]
             pin = pin_in(wanted)
             against = [rule for rule in rules if pin and not rule.specifier.contains(pin, prereleases=True)]
             if not rules:
@@ -51,11 +60,12 @@ class Overrides:
             elif wanted.specifier or wanted.url:
                 self.left_out.append(f"{quoted(line)} gives way to the override {quoted(str(rules[0]))}")
 
-    def _suits(self, line: str) -> bool:
-        return self.selection.suits(split_marker(line)[1])
+    def _applies(self, line: str) -> bool:
+        return self.selection.marker_applies(split_marker(line)[1])
 
 
 def as_constraints(lines: Iterable[str]) -> list[str]:
+    """Return the requirements that limit a version, without their extras, which constraints may not have."""
     limits = [each for each in map(Requirement, lines) if each.specifier or each.url]
     for limit in limits:
         limit.extras = set()

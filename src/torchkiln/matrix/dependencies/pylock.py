@@ -63,13 +63,13 @@ def read_pylock(path: Path, declared: Declared) -> None:
 
     for package in lock.packages:
         name = canonicalize_name(package.name)
-        if not selection.suits(_MEMBERSHIP.sub(decided, package.marker)):
+        if not selection.marker_applies(_MEMBERSHIP.sub(decided, package.marker)):
             continue
         if package.directory:
             declared.left_out.append(f"{name} {OWN_CODE}")
             continue
         line = _requirement(name, package)
-        declared.require_if_it_suits(path, line)
+        declared.require_if_applicable(path, line)
         if package.archive and "sha256" in package.archive.hashes:
             declared.hashes[line] = {package.archive.hashes["sha256"].lower()}
         elif not (package.vcs or package.archive):

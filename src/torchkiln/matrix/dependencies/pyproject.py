@@ -1,4 +1,4 @@
-"""Reads a pyproject.toml, with uv's sources and workspaces. It runs none of the project's code."""
+"""Reads a pyproject.toml, including uv's sources and workspaces, without running any of the project's code."""
 
 # pydantic copies a field's default.
 # ruff: noqa: RUF012
@@ -18,9 +18,9 @@ from torchkiln.matrix.dependencies.declared import (
     Declared,
     FileTable,
     Selection,
+    guess_name,
     is_pypi,
     is_torch_index,
-    name_in,
     read_model,
     split_marker,
 )
@@ -151,7 +151,7 @@ class Pyproject(FileTable):
         project = self.project or _Metadata()
         lists: list[Iterable[object]] = [project.dependencies or [], *project.optional_dependencies.values()]
         lists += [*self.groups.values(), self.uv.override_dependencies, (self.build_system or _BuildSystem()).requires]
-        return {name_in(line.strip()) for lines in lists for line in lines if isinstance(line, str)}
+        return {guess_name(line.strip()) for lines in lists for line in lines if isinstance(line, str)}
 
 
 def _canonical(table: dict[str, _Value]) -> dict[str, _Value]:
@@ -159,10 +159,16 @@ def _canonical(table: dict[str, _Value]) -> dict[str, _Value]:
 
 
 class PyprojectReader:
-    """Follows the project into the local ones that it depends on. `files` are the requirements files they name."""
+    """Reads a project's dependencies, and those of the local projects that it depends on.
+
+    Afterwards, `files` lists the requirements files that they refer to, for the caller to read.
+    """
 
     def __init__(self, path: Path, declared: Declared, named: Collection[str] = ()) -> None:
-        """The `named` packages have their source elsewhere: no folder, URL or git source of the project's counts."""
+        """Open the project.
+
+        Its folder, URL and git sources are ignored for the `named` packages, which another file supplies.
+        """
         self.path, self.declared, self.named = path, declared, named
         self.document = read_model(path, Pyproject)
         self.top, self.top_document, self.members = _workspace_of(path, self.document)
@@ -178,7 +184,7 @@ class PyprojectReader:
         groups = [group for group in groups if group in document.groups]
         if document.project or not (groups or self.members):
             self._read_project(path, document, extras)
-        else:  # a workspace that is no project itself stands for its members
+        else:  # a workspace root without a [project] table means all of its members
             for name, member in self.members.items():
                 declared.extras |= read_model(member, Pyproject).extras.keys()
                 self._follow(name, member, extras)
@@ -188,7 +194,7 @@ class PyprojectReader:
         self.read_indexes()
 
     def read_indexes(self) -> None:
-        """Note the project's indexes, and the sources of its whole workspace, which uv resolves as one."""
+        """Record the project's indexes, and the sources of its whole workspace, which uv resolves together."""
         for file, each in {self.top: self.top_document, self.path: self.document}.items():
             if (settings := file.with_name("uv.toml")).is_file():
                 self._note_places(settings.name, read_model(settings, _Uv))
@@ -202,7 +208,7 @@ class PyprojectReader:
                 self._note_sources(member, read_model(member, Pyproject))
 
     def why_unlisted(self) -> str | None:
-        """Why only a build could tell what the project depends on, if that is so."""
+        """Return why the project's dependencies cannot be read without building it, or None if they can be."""
         try:
             if self.document.project or not self.members:
                 _dependencies(self.path, self.document)
@@ -245,22 +251,21 @@ class PyprojectReader:
             self._seen.add((path.resolve(), extra))
             lines = document.extras.get(extra, []) if extra else _dependencies(path, document)
             if isinstance(lines, _Files):
-                self.files += [
-                    path.parent / name for name in ([lines.file] if isinstance(lines.file, str) else lines.file)
-                ]
+                names = [lines.file] if isinstance(lines.file, str) else lines.file
+                self.files += [path.parent / name for name in names]
             else:
                 self._require(path, document, lines, extra)
 
     def _require(self, path: Path, document: Pyproject, lines: Iterable[str], part: str) -> None:
-        """`part` is the extra or the group that has these lines."""
+        """Add these requirements, applying [tool.uv.sources]. `part` is the extra or the group that lists them."""
         for line in lines:
             typed, marker = split_marker(line)
-            if not self.declared.selection.suits(marker):
+            if not self.declared.selection.marker_applies(marker):
                 continue
-            name = name_in(typed)
+            name = guess_name(typed)
             folder, source = self._source(path, document, name, part)
             if name in self.declared.selection.leave_out:
-                pass  # `require` says so
+                pass  # `require` records that it was left out
             elif name == document.name:
                 self._read_project(path, document, _extras_in(typed))
                 continue
@@ -271,25 +276,26 @@ class PyprojectReader:
                 self._follow(name, other, _extras_in(typed))
                 continue
             elif source.git or source.url or source.path:
-                address = (
-                    f"git+{source.git.removeprefix('git+')}" if source.git else source.url or f"file:{source.path}"
-                )
+                if source.git:
+                    address = f"git+{source.git.removeprefix('git+')}"
+                else:
+                    address = source.url or f"file:{source.path}"
                 typed = f"{name}[{','.join(_extras_in(typed))}] @ {address}".replace("[]", "")
             elif source.index:
                 index = self._index_named(source.index, document)
                 if source.extra or source.group or name not in self.declared.sources:
                     self.declared.sources[name] = index
                 self._need_index(index, f"{NAME} takes {name} from it")
-            self.declared.require_if_it_suits(path, typed)
+            self.declared.require_if_applicable(path, typed)
 
     def _source(self, path: Path, document: Pyproject, name: str, part: str) -> tuple[Path, _Source]:
-        """With the folder that its path starts from."""
+        """Return the folder that a package's source is relative to, and its entry in [tool.uv.sources]."""
         selection = self.declared.selection
         for file, each in ((path, document), (self.top, self.top_document)):
             sources = _canonical(each.uv.sources).get(name, [])
             for source in sources if isinstance(sources, list) else [sources]:
                 only_in = source.extra or source.group
-                if selection.suits(source.marker) and (not only_in or canonicalize_name(only_in) == part):
+                if selection.marker_applies(source.marker) and (not only_in or canonicalize_name(only_in) == part):
                     return file.parent, source
         return path.parent, _Source()
 
@@ -322,7 +328,7 @@ def _options(uv: _Uv) -> list[str]:
 
 
 def read_sources(path: Path, selection: Selection) -> dict[str, ProjectIndex]:
-    """Return the index that this pyproject.toml binds each of its requirements to. There may be no such file."""
+    """Return the index that this pyproject.toml assigns to each of its requirements. A missing file assigns none."""
     declared = Declared(selection)
     if path.is_file() and b"sources" in path.read_bytes():
         PyprojectReader(path, declared).read_sources()
@@ -330,7 +336,7 @@ def read_sources(path: Path, selection: Selection) -> dict[str, ProjectIndex]:
 
 
 def read_uv_rules(document: Pyproject, declared: Declared) -> None:
-    """Those that bear on every package. Without its overrides, the pins of a uv.lock contradict each other."""
+    """Add the constraints, overrides and exclusions of [tool.uv]. A uv.lock's pins conflict without its overrides."""
     uv = document.uv
     excluded = [f"{name} ; {NEVER}" for name in uv.exclude_dependencies if isinstance(name, str)]
     overrides = [each for each in uv.override_dependencies if isinstance(each, str)]
@@ -340,7 +346,7 @@ def read_uv_rules(document: Pyproject, declared: Declared) -> None:
     ):
         for line in lines:
             try:
-                if name_in(line) not in declared.selection.leave_out:
+                if guess_name(line) not in declared.selection.leave_out:
                     rules.append(requirement(line.strip()))
             except ConfigError as error:
                 declared.mistakes.append(ConfigError(f"{NAME}, [tool.uv]: {error.message}", error.hint))
@@ -380,7 +386,10 @@ def _extras_in(typed: str) -> list[str]:
 
 
 def _workspace_of(path: Path, document: Pyproject) -> tuple[Path, Pyproject, dict[str, Path]]:
-    """The top of the workspace that holds this project, and its members by name. Without one, the project itself."""
+    """Return the workspace's root pyproject.toml, its content, and its members' files by name.
+
+    A project that is in no workspace is its own root, with no members.
+    """
     for top in (folder / NAME for folder in path.parents):
         if not top.is_file() or b"workspace" not in top.read_bytes():
             continue

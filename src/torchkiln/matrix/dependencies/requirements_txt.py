@@ -1,4 +1,4 @@
-"""Reads a file in pip's format, with those that it includes."""
+"""Reads a requirements file in pip's format, and the files that it includes."""
 
 import re
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from torchkiln.matrix.dependencies import pyproject
 from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
     Declared,
+    guess_name,
     is_torch_index,
-    name_in,
     pin_in,
     split_marker,
 )
@@ -38,10 +38,10 @@ _FOLDER = re.compile(r"(?:[\w.-]+\s*@\s*)?(?:file:(?://)?)?(?P<path>[^\[\]:@]+?)
 
 class RequirementsReader:
     def __init__(self, root: Path, declared: Declared) -> None:
-        """`root` is where pip would run."""
+        """Prepare to read into `declared`. `root` is the folder that pip would run in."""
         self.root, self.declared = root, declared
         self._seen: set[tuple[Path, bool]] = set()
-        self._unread: list[tuple[Path, bool]] = []  # each with whether it holds constraints
+        self._unread: list[tuple[Path, bool]] = []  # each path, and whether it is a constraints file
         self._projects: list[tuple[Path, list[str]]] = []  # each with its extras
 
     def read(self, paths: Iterable[Path]) -> None:
@@ -90,15 +90,15 @@ class RequirementsReader:
             return
         if not constrains:
             self.declared.require(typed)
-        elif name_in(typed) not in self.declared.selection.leave_out:
+        elif guess_name(typed) not in self.declared.selection.leave_out:
             self.declared.constraints.append(requirement(typed))
         if hashes:
             self._note_hashes(typed, hashes)
 
     def _note_hashes(self, typed: str, hashes: set[str]) -> None:
-        """Note which files a pin allows. The row chooses the files of torch and its wheels."""
-        name, selection = name_in(typed), self.declared.selection
-        if name in selection.leave_out or goes_with_torch(name) or not selection.suits(split_marker(typed)[1]):
+        """Record the hashes that a pin allows. Those of torch and its wheels are ignored, as the row chooses them."""
+        name, selection = guess_name(typed), self.declared.selection
+        if name in selection.leave_out or goes_with_torch(name) or not selection.marker_applies(split_marker(typed)[1]):
             return
         wanted = Requirement(requirement(typed))
         if wanted.url:
@@ -112,7 +112,7 @@ class RequirementsReader:
         if option in (*_SETTINGS, "--find-links") and is_torch_index(url):
             self.declared.left_out.append(f"{line} is PyTorch's index, and the row's `cuda` chooses the build")
         elif option in _WITHOUT_EFFECT:
-            self.declared.left_out.append(f"{line} has no bearing on the row's lock")
+            self.declared.left_out.append(f"{line} has no effect on the row's lock")
         elif option in _SETTINGS:
             raise ConfigError(
                 f"{line} is a setting of the machine, as a lock names no index.",
@@ -123,10 +123,10 @@ class RequirementsReader:
             advice = "Delete the line, and give each wheel's URL in `packages`, or set UV_INDEX to an index with them."
             raise ConfigError(f"{line} is a list of files, which a lock cannot name.", advice)
         else:
-            requirement(option)  # which refuses it
+            requirement(option)  # this raises the error for an unknown option
 
     def _read_folder(self, path: Path, line: str, constrains: bool) -> bool:
-        """Whether the line names a project's folder, as the `-e .` of `uv export` does."""
+        """Handle a line that names a project's folder, such as the `-e .` of `uv export`. Return whether it was one."""
         typed, marker = split_marker(line)
         match = _FOLDER.fullmatch(typed) if len(typed) < 1000 else None
         if not match or re.search(r"\.(whl|zip|tar\.gz|tgz|txt)$", match["path"]):
@@ -135,7 +135,7 @@ class RequirementsReader:
         folders = [start / name for start in (path.parent, self.root)]
         if not (name.startswith(".") or (("/" in name or "file:" in typed) and any(map(Path.is_dir, folders)))):
             return False
-        if self.declared.selection.suits(marker) and not constrains:
+        if self.declared.selection.marker_applies(marker) and not constrains:
             self.declared.left_out.append(f"The folder {quoted(typed)} {OWN_CODE}")
             extras = [str(canonicalize_name(extra)) for extra in re.findall(r"[\w.-]+", match["extras"] or "")]
             found = [folder / pyproject.NAME for folder in folders if (folder / pyproject.NAME).is_file()]
@@ -145,9 +145,9 @@ class RequirementsReader:
         return True
 
     def _add_dependencies_of(self, path: Path, extras: list[str]) -> None:
-        """Less those that a pin in the files already meets. An export pins them all."""
+        """Add a local project's dependencies, except those that a pin in the requirements files already satisfies."""
         declared, own = self.declared, Declared(self.declared.selection)
-        lines = [line for line in declared.requirements if declared.selection.suits(split_marker(line)[1])]
+        lines = [line for line in declared.requirements if declared.selection.marker_applies(split_marker(line)[1])]
         named = {name_of(line): Requirement(line) for line in lines if line not in declared.overridable}
         try:
             reader = pyproject.PyprojectReader(path, own, named)
@@ -180,7 +180,7 @@ def _is_met(wanted: Requirement, given: Requirement | None) -> bool:
 
 
 def _logical_lines(text: str) -> list[tuple[int, str]]:
-    """Each line that says something, with its number, and with comments gone and continuations joined."""
+    """Return each non-empty line with its number, after removing comments and joining continuations."""
     lines, joined, first = [], "", 0
     for number, line in enumerate([*text.split("\n"), ""], start=1):
         content = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].rstrip()

@@ -1,4 +1,4 @@
-"""A project pins the torch that it was last run with. The row chooses its own, and the wheels that go with that."""
+"""Replaces a project's pins of torch and its companion wheels with the ones that the row chooses."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from torchkiln import compat
 from torchkiln.matrix.dependencies.declared import Selection, is_pytorch_org, is_torch_index
-from torchkiln.matrix.requirements import beside_torch, name_of, wheel_at
+from torchkiln.matrix.requirements import name_of, reconcile_with_torch, wheel_at
 from torchkiln.target import NO_CUDA
 from torchkiln.wording import listed
 
@@ -18,11 +18,12 @@ CUDA_WHEEL = re.compile(
     r"cuda-(toolkit|bindings)|nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver"
     r"|cusparse|cusparselt|nccl|nvjitlink|nvshmem|nvtx)(-cu\d+)?"
 )
-# Some releases of torch need their own range of these. Their pins hold where the row's torch allows.
-YIELDING = ("sympy", "setuptools")
+# Some releases of torch need their own range of these, so a project's pins of them are only preferences.
+ONLY_PREFERRED = ("sympy", "setuptools")
 
 
 def goes_with_torch(name: str) -> bool:
+    """Return whether the row's torch decides this package's release, as it does for torchvision and NVIDIA's wheels."""
     return name in ("torch", *PARTNERS, *TRITONS) or bool(CUDA_WHEEL.fullmatch(name))
 
 
@@ -36,6 +37,8 @@ def is_torch_build(name: str, index: str) -> bool:
 
 @dataclass
 class TorchPins:
+    """Adapts a project's requirements to the row's torch, and records which pins were replaced."""
+
     torch: str
     cuda: str
     selection: Selection
@@ -45,17 +48,20 @@ class TorchPins:
     preferred: list[str] = field(default_factory=list)
 
     def look_for_torch(self, line: str) -> None:
-        """Every line must come here before any is fitted."""
+        """Record the version if this line pins torch. Call this for every line before calling `adapt`."""
         if name_of(line) == "torch":
             self.pinned = self._version_in(line) or self.pinned
 
-    def fitted(self, line: str) -> str | None:
-        """What is left of a requirement of the project's. ConfigError for a range that rules out the row's torch."""
+    def adapt(self, line: str) -> str | None:
+        """Return the requirement to use in place of a project's, or None to drop it.
+
+        Raise ConfigError for a version range that excludes the row's torch.
+        """
         name = name_of(line)
-        is_of_torch = name in ("torch", *PARTNERS, *TRITONS, *YIELDING) or CUDA_WHEEL.fullmatch(name)
+        is_of_torch = name in ("torch", *PARTNERS, *TRITONS, *ONLY_PREFERRED) or CUDA_WHEEL.fullmatch(name)
         version = self._version_in(line) if is_of_torch else None
         if version is None:
-            return beside_torch(line, self.torch, self.cuda, self.selection.python, self.selection.architecture)
+            return reconcile_with_torch(line, self.torch, self.cuda, self.selection.python, self.selection.architecture)
         if name == "torch":
             if "://" in line and self._is_same_release and version.local in (None, compat.variant(self.cuda)):
                 return line
@@ -65,13 +71,15 @@ class TorchPins:
             return rest if agrees else self._replace(name, version, rest)
         if name in PARTNERS:
             return self._partner(name, version, line)
-        if name in YIELDING:
+        if name in ONLY_PREFERRED:
             if self._is_same_release:
                 return line
             self.preferred.append(f"{name}=={version}")
             return name
-        suits = self._is_same_build or (name in TRITONS and self._is_same_release and self.cuda != NO_CUDA)
-        return line if suits and (not version.local or self.pinned is None) else self._replace(name, version, None)
+        is_compatible = self._is_same_build or (name in TRITONS and self._is_same_release and self.cuda != NO_CUDA)
+        return (
+            line if is_compatible and (not version.local or self.pinned is None) else self._replace(name, version, None)
+        )
 
     @property
     def note(self) -> str:
@@ -101,8 +109,8 @@ class TorchPins:
         usual = compat.partners(self.torch, self.cuda).get(name)
         if "://" in line:
             return line if self._is_same_build else self._replace(name, version, name)
-        goes_with_torch = version.public == usual or (self._is_same_release and (self.pinned or not usual))
-        if not goes_with_torch:
+        matches_torch = version.public == usual or (self._is_same_release and (self.pinned or not usual))
+        if not matches_torch:
             return self._replace(name, version, name)
         is_from_torch_index = self.has_torch_index or not self._is_on_pypi
         if version.local is None or (is_from_torch_index and version.local == compat.variant(self.cuda)):
@@ -114,9 +122,9 @@ class TorchPins:
         return by
 
     def _version_in(self, line: str) -> Version | None:
-        """Of an exact pin that applies to the row."""
+        """Return the version that this line pins exactly, or None if it pins none or does not apply to the row."""
         parsed = Requirement(line)
-        if not self.selection.suits(str(parsed.marker or "")):
+        if not self.selection.marker_applies(str(parsed.marker or "")):
             return None
         if parsed.url:
             wheel = wheel_at(parsed.url)

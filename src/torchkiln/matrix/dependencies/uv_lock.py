@@ -20,7 +20,7 @@ from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
     Declared,
     FileTable,
-    name_in,
+    guess_name,
     pin_in,
     read_model,
     split_marker,
@@ -93,7 +93,7 @@ def read_uv_lock(path: Path, declared: Declared) -> None:
     selection.check_environments(path, lock.supported_markers)
     declared.is_project = True
     own = [package for package in lock.package if package.is_own]
-    # A workspace that is no project itself stands for its members.
+    # A workspace root without a [project] table means all of its members.
     extras = set(document.extras) if document.project else {name for each in own for name in each.optional_dependencies}
     declared.extras |= extras
     declared.groups |= document.groups.keys()
@@ -106,22 +106,23 @@ def read_uv_lock(path: Path, declared: Declared) -> None:
         typed, marker = split_marker(line)
         local = typed.removeprefix("-e ")
         if not local.startswith((".", "/", "file:")):
-            declared.require_if_it_suits(path, line)
+            declared.require_if_applicable(path, line)
         elif name := archives.get(local.removeprefix("./")):
-            declared.require_if_it_suits(path, f"{name} @ file:{local} ; {marker}")
-        elif selection.suits(marker):
+            declared.require_if_applicable(path, f"{name} @ file:{local} ; {marker}")
+        elif selection.marker_applies(marker):
             declared.left_out.append(f"The folder {quoted(local)} {OWN_CODE}")
 
     names = set(map(name_of, declared.requirements))
     direct = {name for package in own for name in package.needs}
     declared.indirect |= names - direct
-    _settle_forks(declared.requirements, declared)
+    _choose_forked_pins(declared.requirements, declared)
     now = _read_project(path, declared)
     if not declared.mistakes:
         _check_current(path, own, now, declared)
 
 
 def read_as_constraints(path: Path, declared: Declared) -> None:
+    """Read a uv.lock that is named in `constraints`: its pins limit versions, but install nothing."""
     lock, selection = _read_pins(path, declared), declared.selection
     if declared.forked:
         own = [package for package in lock.package if package.is_own]
@@ -129,21 +130,21 @@ def read_as_constraints(path: Path, declared: Declared) -> None:
         groups = {name for package in own for name in package.dev_dependencies}
         options = [f"--extra={name}" for name in selection.extras if name in extras]
         options += [f"--group={name}" for name in selection.groups if name in groups]
-        with suppress(ConfigError):  # the row then says which pins it lacks
+        with suppress(ConfigError):  # `merge` reports the pins that are then missing
             lines = map(split_marker, _export(path, ["--all-packages", *options]))
-            _settle_forks([typed for typed, marker in lines if selection.suits(marker)], declared)
+            _choose_forked_pins([typed for typed, marker in lines if selection.marker_applies(marker)], declared)
     declared.requirements += declared.locked.values()
     _read_project(path, declared)
 
 
 def _read_project(path: Path, declared: Declared) -> Declared:
-    """Return what the pyproject.toml beside the lock asks for now, and take over its indexes and sources."""
+    """Return what the pyproject.toml beside the lock requires now, and copy its index settings to `declared`."""
     now = Declared(declared.selection)
     with suppress(ConfigError, OSError):
         reader = pyproject.PyprojectReader(path.with_name(pyproject.NAME), now)
         try:
             reader.read(now.selection.extras, now.selection.groups)
-        except ConfigError:  # only a build could tell its dependencies
+        except ConfigError:  # its dependencies cannot be read without building it
             reader.read_indexes()
     now.indexes.clear()  # the lock says which of them the row needs
     now.uv_options.clear()  # and it has chosen the releases
@@ -151,21 +152,22 @@ def _read_project(path: Path, declared: Declared) -> Declared:
     return now
 
 
-def _settle_forks(exported: list[str], declared: Declared) -> None:
+def _choose_forked_pins(exported: list[str], declared: Declared) -> None:
+    """Choose the exported pin for each package that the lock has in several versions."""
     for line in exported:
-        if _PIN.fullmatch(line) and name_in(line) in declared.forked:
-            declared.locked[name_in(line)] = line
+        if _PIN.fullmatch(line) and guess_name(line) in declared.forked:
+            declared.locked[guess_name(line)] = line
 
 
 def _read_pins(path: Path, declared: Declared) -> _Lock:
-    """Those of every extra and group. A package that differs between extras has none."""
+    """Parse the lock, and record the pins of all extras and groups. A package with several versions is only marked."""
     lock = read_model(path, _Lock)
     versions: dict[str, set[str]] = {}
     for package in lock.package:
         declared.needs.setdefault(package.name, set()).update(package.needs)
         forks = package.resolution_markers
         if "registry" in package.source and (
-            not forks or any("extra" in fork or declared.selection.suits(fork) for fork in forks)
+            not forks or any("extra" in fork or declared.selection.marker_applies(fork) for fork in forks)
         ):
             versions.setdefault(package.name, set()).add(package.version)
             _note_origin(package, declared)
@@ -180,7 +182,7 @@ def _read_pins(path: Path, declared: Declared) -> _Lock:
 
 
 def _check_current(path: Path, own: list[_Package], now: Declared, declared: Declared) -> None:
-    """Whether the export has all that the project and its members now ask for, as far as can be told with no build."""
+    """Raise ConfigError if the lock lacks something that pyproject.toml now requires."""
     exported = {name_of(line): pin_in(Requirement(line)) for line in declared.requirements}
     skipped = {*map(name_of, declared.overrides), *(package.name for package in own)}
     recorded = [package.metadata for package in own if package.metadata]
@@ -197,7 +199,10 @@ def _check_current(path: Path, own: list[_Package], now: Declared, declared: Dec
 
 
 def _note_origin(package: _Package, declared: Declared) -> None:
-    """Note the package's index and files. That index may be a mirror, so another with the same files will do."""
+    """Record the package's index and hashes.
+
+    That index may be a mirror, so any index with the same files is accepted.
+    """
     index = package.source["registry"]
     if is_torch_build(package.name, index):
         return
@@ -209,7 +214,7 @@ def _note_origin(package: _Package, declared: Declared) -> None:
 
 
 def _export(path: Path, options: list[str]) -> list[str]:
-    """--frozen reads the lock and nothing else: no index is asked, and nothing is built."""
+    """Return the requirements that `uv export` selects. With --frozen, uv contacts no index and builds nothing."""
     command = [uv.find_uv_bin(), "export", "--frozen", "--offline", "--no-config", "--no-cache", "--color=never"]
     command += ["--no-default-groups", "--no-hashes", "--no-header", "--no-annotate", "--python", sys.executable]
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")} | {"UV_NO_WRAP": "1"}
@@ -218,7 +223,7 @@ def _export(path: Path, options: list[str]) -> list[str]:
     )
     if done.returncode:
         # The lines after the first may quote the file, and a password with it.
-        said = next((line[7:] for line in done.stderr.splitlines() if line.startswith("error: ")), "no reason given")
+        output = next((line[7:] for line in done.stderr.splitlines() if line.startswith("error: ")), "no reason given")
         advice = "Check `extras` and `groups`, and that `uv lock` leaves the file as it is."
-        raise ConfigError(f"uv cannot export {path.name}: {quoted(said)}.", advice)
+        raise ConfigError(f"uv cannot export {path.name}: {quoted(output)}.", advice)
     return [line for line in done.stdout.splitlines() if line.strip() and not line.startswith("#")]

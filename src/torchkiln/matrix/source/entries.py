@@ -18,6 +18,8 @@ _OTHER_WORDS = {
 
 @dataclass(frozen=True)
 class SourceEntry:
+    """Describes an entry of `source_packages` as it is written, before its templates are filled in."""
+
     package: str
     env: Mapping[str, str] = field(default_factory=dict)
     requires: tuple[str, ...] | None = None
@@ -33,7 +35,7 @@ class SourceEntry:
 
 
 def source_entry(value: object) -> SourceEntry:
-    table = _respelled(value) if isinstance(value, dict) else {"package": value}
+    table = _normalised_keys(value) if isinstance(value, dict) else {"package": value}
     if "package" not in table:
         raise ConfigError("An entry has no package.", 'Write it as { package = "flash-attn", env = { ... } }.')
     entry = SourceEntry(
@@ -52,12 +54,12 @@ def source_entry(value: object) -> SourceEntry:
 
 
 def entry_line(package: str, **keys: object) -> str:
-    """An entry for a message, to paste into versions.toml."""
+    """Format an entry as a TOML inline table, for a message that the user can paste into versions.toml."""
     pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in {"package": package, **keys}.items())
     return f"{{ {', '.join(pairs)} }}"
 
 
-def _respelled(table: Mapping[str, object]) -> dict[str, object]:
+def _normalised_keys(table: Mapping[str, object]) -> dict[str, object]:
     keys = [each.name for each in fields(SourceEntry)]
     result = {}
     for typed, value in table.items():

@@ -21,7 +21,7 @@ _FORMS = 'Write "name==1.2", "name @ git+https://host/repository@tag", "name @ h
 
 
 def locate(typed: str, root: Path) -> SourcePackage:
-    """`typed` has no marker."""
+    """Parse where a package comes from: an index, an archive, a git repository or a folder. `typed` has no marker."""
     typed = re.sub(r"^(-e|--editable)[ =]\s*", "", typed)  # an image has no use for an editable install
     # git's short form for ssh has a colon where a URL has a slash.
     typed = re.sub(r"(^|[@ ])(?:git\+(?:ssh://)?)?(git@[\w.-]+):(?![0-9]+/)/?", r"\1git+ssh://\2/", typed)
@@ -54,7 +54,9 @@ def _on_index(typed: str, root: Path) -> SourcePackage:
 
 
 def _in_folder(typed: str, name: str, root: Path) -> SourcePackage:
-    path, _, extras = typed.removesuffix("]").rpartition("[") if re.search(r"\[.*\]$", typed) else (typed, "", "")
+    path, extras = typed, ""
+    if re.search(r"\[.*\]$", typed):
+        path, _, extras = typed.removesuffix("]").rpartition("[")
     path = posixpath.normpath(path.replace("\\", "/"))
     if re.match(r"[/~]|[A-Za-z]:", path):
         raise ConfigError(f"{quoted(typed)} is not relative to versions.toml.", 'Write it as "./kernels".')
@@ -68,7 +70,7 @@ def _in_folder(typed: str, name: str, root: Path) -> SourcePackage:
     name = name or read_metadata(Tree.of_folder(folder)).name
     if not name:
         advice = f'Write its name too: "NAME @ {path}".'
-        raise ConfigError(f"{quoted(path)} does not tell its package's name without being run.", advice)
+        raise ConfigError(f"{quoted(path)} does not declare its package's name without being run.", advice)
     return SourcePackage(name, "folder", path, str(folder), extras=_extras(extras))
 
 
@@ -98,7 +100,7 @@ def _at_url(url: str, name: str) -> SourcePackage:
     if is_git:
         path, _, revision = parts.path.partition("@")
         address = address.removesuffix(f"@{revision}")
-        # A guess, which the lock holds to what the source says.
+        # This is a guess. Locking checks it against the name that the source declares.
         name = name or posixpath.basename(subdirectory or path.rstrip("/")).removesuffix(".git")
         revision = unquote(revision)
         if not re.fullmatch(r"(\w[\w./+@-]*)?", revision):
@@ -109,7 +111,7 @@ def _at_url(url: str, name: str) -> SourcePackage:
     if parts.path.endswith(".whl"):
         raise ConfigError(f"{quoted(url)} is a wheel, which needs no compiling.", "Put it in `packages`.")
     if not parts.path.endswith(ARCHIVES):
-        raise ConfigError(f"{quoted(url)} is no archive.", "For a git repository, write git+ before it.")
+        raise ConfigError(f"{quoted(url)} is not an archive.", "For a git repository, write git+ before it.")
     if not name:
         raise ConfigError(f"{quoted(url)} does not name its package.", 'Write "NAME @ URL".')
     return SourcePackage(requirements.plain_name(name), "archive", url, address, "", subdirectory, _extras(extras))

@@ -18,16 +18,16 @@ from torchkiln.matrix.source.setup_py import SetupPy
 from torchkiln.reading import MAX_BYTES
 
 BUILD_FILES = ("setup.py", "pyproject.toml")
-# CUDA files here are not the package's own kernels.
+# CUDA files in these folders are not the package's own kernels.
 _NOT_ITS_OWN = re.compile(r"(^|/)(third[_-]?party|3rdparty|tests?|examples?|benchmarks?|docs?)/")
 
 
 @dataclass(frozen=True)
 class Tree:
-    """A source's files, in a folder or an archive."""
+    """Gives access to the files of a source package, in a folder or in an archive."""
 
     paths: tuple[str, ...]
-    read: Callable[[str], bytes]  # empty for a file that it lacks
+    read: Callable[[str], bytes]  # returns empty bytes for a missing file
 
     @classmethod
     def of_folder(cls, folder: Path, paths: Iterable[str] = ()) -> "Tree":
@@ -51,10 +51,10 @@ class Tree:
 
 @dataclass(frozen=True)
 class Metadata:
-    name: str  # canonical; empty if the files do not tell
-    requires: list[str] | None  # as Requires-Dist has them; None if only its code knows
+    name: str  # canonical; empty if the files do not declare it
+    requires: list[str] | None  # in the form of Requires-Dist; None if only running setup.py would reveal them
     build_requires: list[str]
-    likely_requires: list[str]  # those of its requirements.txt
+    likely_requires: list[str]  # the lines of its requirements.txt
     has_cuda_files: bool
     requires_python: str
     needs_torch_to_build: bool
@@ -103,7 +103,7 @@ def _from_pyproject(pyproject: Mapping[str, Any], tree: Tree) -> list[str] | Non
 
 
 def _from_sdist(info: Mapping[str, Any], tree: Tree) -> list[str] | None:
-    """What setup.py said on its author's machine. The wheel is held to it later."""
+    """Return the dependencies that an sdist recorded when it was made. The compiled wheel is checked against them."""
     if "requires_dist" in info:
         return list(info["requires_dist"])
     eggs = [posixpath.dirname(path) for path in tree.paths if re.fullmatch(r"(\w+/)?[^/]+\.egg-info/PKG-INFO", path)]
@@ -137,7 +137,7 @@ def _with_extras(required: object, extras: object) -> list[str] | None:
 
 
 def _lines(value: object) -> list[str] | None:
-    """From a list, or from text with one on each line. None for anything else."""
+    """Return the non-empty lines, without comments, of a string or a list of strings. Return None for other types."""
     entries = [value] if isinstance(value, str) else value
     if not isinstance(entries, list | tuple) or not all(isinstance(each, str) for each in entries):
         return None

@@ -23,13 +23,13 @@ from torchkiln.wording import listed
 def source_package(
     entry: SourceEntry, render: Callable[[str], str], root: Path, selection: Selection
 ) -> SourcePackage | None:
-    """None if its marker leaves it out of this row."""
+    """Return the source package that an entry gives for one row, or None if its marker excludes that row."""
 
     def requirements(templates: Iterable[str]) -> tuple[str, ...]:
         return tuple(requirement(render(template)) for template in templates)
 
     typed, marker = split_marker(render(entry.package))
-    if not selection.suits(marker):
+    if not selection.marker_applies(marker):
         return None
     located = locate(typed, root)
     if goes_with_torch(located.name):
@@ -50,14 +50,14 @@ def source_package(
 
 
 def check_target(package: SourcePackage, target: Target, target_gpus: Sequence[str], version: str = "") -> None:
-    """Now, as the gate would say it only after hours."""
+    """Raise ConfigError if a known package cannot be compiled for the row's GPUs, before hours are spent on trying."""
     needs = needs_of(package.name)
     if needs.needs_cuda and not target.has_cuda:
         raise ConfigError(f"{package.name} cannot be compiled for the CPU.", "Give that row a table without it.")
-    unfit = [gpu for gpu in target_gpus if not needs.supports(compat.capability(gpu), version)]
-    if unfit and target.has_cuda:
+    unsupported = [gpu for gpu in target_gpus if not needs.supports(compat.capability(gpu), version)]
+    if unsupported and target.has_cuda:
         raise ConfigError(
-            f"{package.name} has no kernels for {listed(unfit, 'or')}, which target_gpus names.",
+            f"{package.name} has no kernels for {listed(unsupported, 'or')}, which target_gpus names.",
             f"It needs compute capability {needs.oldest_gpu} or later. Give older GPUs a row without it.",
         )
 
@@ -73,8 +73,8 @@ def named_by(sources: Sequence[SourcePackage]) -> list[str]:
     return [line for each in sources for line in (each.name, *each.build_requires, *(each.requires or ()))]
 
 
-def beside_sources(merged: Merged, sources: Sequence[SourcePackage], selection: Selection) -> Merged:
-    """Where `packages` or a project's files name a source package too, they only limit its version."""
+def with_source_packages(merged: Merged, sources: Sequence[SourcePackage], selection: Selection) -> Merged:
+    """Return `merged` with each other requirement of a source package turned into a constraint on its version."""
     names = [source.name for source in sources]
     limits = [line for line in merged.packages if name_of(line) in names and "://" not in line]
     reworded = {f"{name} is in `leave_out`.": f"{name} is in `source_packages`." for name in names}

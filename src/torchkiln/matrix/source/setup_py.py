@@ -8,27 +8,29 @@ _CONSTANTS = (str, list, tuple, dict)
 
 
 class SetupPy:
+    """Reads the constants in a setup.py without running it, because most need torch or nvcc to run."""
+
     def __init__(self, text: str) -> None:
         self._module = ast.Module([], [])
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of old escapes in its strings
+            warnings.simplefilter("ignore")  # such as those about invalid escapes in strings
             self._module = ast.parse(text)
         calls = (node for node in ast.walk(self._module) if isinstance(node, ast.Call))
         self._calls = [call for call in calls if _name_of(call.func) == "setup"]
 
     def uses(self, name: str) -> bool:
-        """An import alone does not count."""
+        """Return whether the code uses this name. Only importing it does not count."""
         return any(_name_of(node) == name for node in ast.walk(self._module))
 
     @property
     def imports_torch(self) -> bool:
-        """At its top, and so whatever it is asked."""
+        """Return whether torch is imported at the top level, so that setup.py cannot run at all without it."""
         names = [alias.name for node in self._module.body if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module or "" for node in self._module.body if isinstance(node, ast.ImportFrom)]
         return any(name.partition(".")[0] == "torch" for name in names)
 
     def argument(self, name: str, absent: object = None) -> object:
-        """That of setup(). None unless every call has the same constant for it, or leaves it out."""
+        """Return the constant that every setup() call passes for this argument, `absent` if none does, or else None."""
         found = [self._argument(call, name, absent) for call in self._calls]
         return found[0] if found and all(each == found[0] for each in found) else None
 
@@ -40,7 +42,10 @@ class SetupPy:
         return self._variable(node.id) if isinstance(node, ast.Name) else _constant(node)
 
     def _variable(self, name: str) -> object:
-        """One that is set once, at the top. A list must also reach nothing but setup(), as anything may add to it."""
+        """Return the constant of a variable that is assigned once, at the top level, or else None.
+
+        A list or a dict counts only if nothing but setup() uses it, because other code could change it.
+        """
         uses = [node for node in ast.walk(self._module) if isinstance(node, ast.Name) and node.id == name]
         if sum(not isinstance(use.ctx, ast.Load) for use in uses) != 1:
             return None
@@ -52,7 +57,9 @@ class SetupPy:
 
 
 def _name_of(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def _constant(node: ast.expr) -> object:
