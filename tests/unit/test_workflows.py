@@ -16,8 +16,7 @@ from support.in_process import run_here
 from support.project import Project
 from support.sandbox import ROOT
 from support.workflows import ECR, OWN, ROW, steps_of, written_for
-from torchkiln.cli.ci_files import pinned_source
-from torchkiln.cli.workflows import ACTIONS, render, workflow_files
+from torchkiln.cli.workflows import ACTIONS, pinned_source, render, workflow_files
 from torchkiln.errors import ConfigError
 from torchkiln.matrix import load
 

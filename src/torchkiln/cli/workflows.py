@@ -1,16 +1,32 @@
-"""The GitHub Actions files of a project. This repository's own come from the same templates."""
+"""Writes a project's CI files for GitHub Actions and GitLab, from the Jinja templates in workflow_templates/.
+
+The templates write a variable as `@{{ name }}`, because GitHub's own expressions use `${{ ... }}`.
+"""
 
 import json
+import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 
-from torchkiln.cli.ci_files import CiFiles, fill, from_folder, most_common, name_of, source_of, top_of
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from torchkiln.cli.commands.plan import publishes_without_gpu_runner
 from torchkiln.cli.registries import GHCR, OIDC_SETTINGS, Registry, hosts_of, registries
 from torchkiln.errors import ConfigError
 from torchkiln.git import git
+from torchkiln.matrix.platforms import runner_labels
 from torchkiln.row import HOSTED_RUNNER, Row
+from torchkiln.target import AMD64, Architecture
 
+TEMPLATES = Path(__file__).with_name("workflow_templates")
+GITLAB_FILE = ".gitlab-ci.yml"
 WORKFLOWS = ("pull-request", "publish", "upgrade")
 LINT_SETTINGS = ".github/actionlint.yaml"
 ACTIONS = {
@@ -24,125 +40,200 @@ ACTIONS = {
     "COSIGN_INSTALLER": "sigstore/cosign-installer@faadad0cce49287aee09b3a48701e75088a2c6ad # v4.0.0",
     "GRYPE": "anchore/scan-action/download-grype@e1165082ffb1fe366ebaf02d8526e7c4989ea9d2 # v7.4.0",
 }
-DEFAULT_REPOSITORY = """\
-# Used only if the file names no `repository`. With -staging after it, likewise for `staging`.
-TORCHKILN_DEFAULT_REPOSITORY: ghcr.io/${{ github.repository }}
-"""
+
+
+@dataclass(frozen=True)
+class CiFiles:
+    texts: dict[str, str]  # by path, relative to the folder of versions.toml
+    to_do: list[str]  # what the user has to set before the files work
 
 
 def workflow_files(file: Path, rows: Sequence[Row]) -> CiFiles:
-    top, versions = top_of(file)
+    """Return the GitHub Actions files for the matrix in `file`."""
+    top, versions = _top_of(file)
     default = git(top, "symbolic-ref", "refs/remotes/origin/HEAD").removeprefix("refs/remotes/origin/")
-    texts = render(versions, rows, source_of(top), [default] if default else ["main", "master"])
-    if any(top.glob(".github/actionlint.y*ml")):  # the team's own
+    texts = render(versions, rows, _source_of(top), [default] if default else ["main", "master"])
+    if any(top.glob(".github/actionlint.y*ml")):  # keep the project's own settings
         texts.pop(LINT_SETTINGS, None)
     to_do = [
-        f"For {registry.host}, give the GitHub repository these secrets: {', '.join(_settings(registry))}."
-        for registry in _registries(rows)
-        if _settings(registry)
+        f"For {registry.host}, give the GitHub repository these secrets: {', '.join(_login_secrets(registry))}."
+        for registry in _github_registries(rows)
+        if _login_secrets(registry)
     ]
     if names := _signing_secrets(rows):
         to_do.append(f"To sign, give the GitHub repository these secrets: {', '.join(names)}.")
-    return CiFiles(from_folder(file, top, texts), to_do)
+    return CiFiles(_from_folder(file, top, texts), to_do)
 
 
 def render(versions: Path, rows: Sequence[Row], source: str, branches: list[str]) -> dict[str, str]:
-    """Paths, given and returned, are from the top of the repository. An empty `source` leaves it to a variable."""
-    name, runner = name_of(versions), most_common(row.ci_runner for row in rows)
+    """Return the text of each GitHub Actions file, by its path.
+
+    All paths are relative to the top of the repository. If `source` is empty, a repository variable supplies it.
+    """
+    name, found = _name_of(versions), _github_registries(rows)
+    labels = _most_common(row.ci_runner for row in rows)
+    runner = labels[0] if labels == HOSTED_RUNNER else _github_yaml(list(labels))
     values = {
-        **ACTIONS,
-        **_login_values(_registries(rows)),
-        "NAME": name,
-        "VERSIONS": _yaml(f"./{versions.as_posix()}"),
-        "LOCKS": _yaml(f"./{(versions.parent / 'locks').as_posix()}"),
-        "SOURCE": _yaml(source),
-        "BRANCHES": _yaml([re.sub(r"([+!])", r"\\\1", branch) for branch in branches]),  # they are patterns
-        "RUNNER": runner[0] if runner == HOSTED_RUNNER else _yaml(list(runner)),
+        "actions": ACTIONS,
+        "name": name,
+        "versions": f"./{versions.as_posix()}",
+        "locks": f"./{(versions.parent / 'locks').as_posix()}",
+        "source": source,
+        "branches": [re.sub(r"([+!])", r"\\\1", branch) for branch in branches],  # GitHub reads them as patterns
+        "runner": runner,
+        "row_runner": runner if all(row.ci_runner == labels for row in rows) else "${{ matrix.row.runner }}",
+        "registries": found,
+        "login_secrets": list(dict.fromkeys(secret for registry in found for secret in _login_secrets(registry))),
+        "passwords": {registry.password for registry in found},
+        "uses_ghcr": any(registry.kind == "ghcr" for registry in found),
+        "uses_oidc": any(registry.kind in OIDC_SETTINGS for registry in found),
+        "signs": any(row.sign for row in rows),
+        "signs_keyless": any(row.sign and not row.sign.key for row in rows),
+        "signing_secrets": _signing_secrets(rows),
     }
-    values |= _signing_values(rows, has_identity="id-token" in values["MAY_PUSH"])
-    is_one_runner = all(row.ci_runner == runner for row in rows)
-    values["ROW_RUNNER"] = values["RUNNER"] if is_one_runner else _expression("matrix.row.runner")
     paths = {f".github/workflows/{name}-{workflow}.yml": workflow for workflow in WORKFLOWS}
     paths[f".github/actions/{name}/action.yml"] = "setup"
-    if runner != HOSTED_RUNNER:
+    if labels != HOSTED_RUNNER:
         paths[LINT_SETTINGS] = "actionlint"
-    return {path: fill(template, values) for path, template in paths.items()}
+    return {path: _fill(template, values, _github_yaml) for path, template in paths.items()}
 
 
-def _registries(rows: Sequence[Row]) -> list[Registry]:
+def _github_registries(rows: Sequence[Row]) -> list[Registry]:
     by_default = [GHCR] if all(row.embedded for row in rows) else []
     return registries(list(dict.fromkeys([*by_default, *hosts_of(rows)])))
 
 
-def _settings(registry: Registry) -> tuple[str, ...]:
+def _login_secrets(registry: Registry) -> tuple[str, ...]:
     return (registry.user, registry.password) if registry.user else OIDC_SETTINGS.get(registry.kind, ())
 
 
-def _login_values(found: Sequence[Registry]) -> dict[str, str]:
-    """An action can read no secret, so each job hands them over as inputs."""
-    names = list(dict.fromkeys(name for registry in found for name in _settings(registry)))
-    passwords, kinds = {registry.password for registry in found}, {registry.kind for registry in found}
-    declared, given, checked = [], [], []
-    for name in names:
-        declared.append(f'{_input(name)}:\n  description: The secret {name}.\n  default: ""')
-        value = f"secrets.{name}" if name in passwords else f"vars.{name} || secrets.{name}"
-        given.append(f"{_input(name)}: {_expression(value)}")
-        checked.append(f"{name}: {_expression(f'inputs.{_input(name)}')}")
-
-    steps = [fill("logins/check", {"NAMES": " ".join(names), "SETTINGS": "\n".join(checked)})] if names else []
-    steps += [_login_steps(registry, number) for number, registry in enumerate(found, 1)]
-    oidc = ["id-token: write # to log in to the registry"] if kinds & OIDC_SETTINGS.keys() else []
-    on_ghcr = "ghcr" in kinds
-    return {
-        "INPUTS": "\n".join(declared),
-        "SECRETS": "\n".join(given),
-        "HOSTS": _yaml(" ".join(registry.host for registry in found)),
-        "LOGINS": "\n".join(steps),
-        "DEFAULT_REPOSITORY": DEFAULT_REPOSITORY if on_ghcr else "",
-        "MAY_READ": "\n".join([*oidc, "packages: read # to see what is on GHCR"] if on_ghcr else oidc),
-        "MAY_PUSH": "\n".join([*oidc, "packages: write # to push to GHCR"] if on_ghcr else oidc),
-    }
-
-
 def _signing_secrets(rows: Sequence[Row]) -> list[str]:
-    """A key service needs none: it takes the job's login."""
+    """Return the names of the secrets that signing needs. A key service needs none, as it uses the job's login."""
     keys = {row.sign.key for row in rows if row.sign and row.sign.key}
     variables = sorted(match[1] for key in keys if (match := re.fullmatch(r"env://(\w+)", key, re.ASCII)))
     has_password = variables or any("://" not in key for key in keys)
     return [*variables, "COSIGN_PASSWORD"] if has_password else []
 
 
-def _signing_values(rows: Sequence[Row], *, has_identity: bool) -> dict[str, str]:
-    is_keyless = any(row.sign and not row.sign.key for row in rows)
-    return {
-        "COSIGN": f"- uses: {ACTIONS['COSIGN_INSTALLER']}" if any(row.sign for row in rows) else "",
-        "MAY_SIGN": "id-token: write # to sign" if is_keyless and not has_identity else "",
-        "SIGNING_SECRETS": "\n".join(f"{name}: {_expression(f'secrets.{name}')}" for name in _signing_secrets(rows)),
-    }
-
-
-def _login_steps(registry: Registry, number: int) -> str:
-    values = {
-        "ID": f"cloud-{number}",
-        "HOST": _yaml(registry.host),
-        "TITLE": _yaml(f"Log in to {registry.host}"),
-        "PLACE": registry.place,
-        "USER": _input(registry.user),
-        "PASSWORD": _input(registry.password),
-    }
-    return fill(f"logins/{registry.kind}", ACTIONS | values)
-
-
-def _input(setting: str) -> str:
-    return setting.lower().replace("_", "-")
-
-
-def _expression(text: str) -> str:
-    return "${{ " + text + " }}"
-
-
-def _yaml(value: str | list[str]) -> str:
+def _github_yaml(value: str | list[str]) -> str:
     text = json.dumps(value, ensure_ascii=False)
     if "${{" in text:
         raise ConfigError(f"GitHub Actions would read {text} as an expression.", "Rename it, without ${{.")
     return text
+
+
+def gitlab_files(file: Path, rows: Sequence[Row]) -> CiFiles:
+    """Return the GitLab CI file for the matrix in `file`."""
+    top, versions = _top_of(file)
+    name, source = _name_of(versions), _source_of(top)
+    found = registries(hosts_of(rows), ("ecr", "google", "acr"))
+    to_do = [
+        f"For {registry.host}, unless it is GitLab's own, set the CI/CD variables {registry.user} and "
+        f"{registry.password}."
+        for registry in found
+        if registry.user
+    ]
+    if not source:
+        to_do.append("Set the CI/CD variable TORCHKILN_SOURCE, as in git+https://github.com/OWNER/torchkiln@COMMIT.")
+    path, main = GITLAB_FILE, top / GITLAB_FILE
+    if main.is_file() and f"\n.{name}:" not in main.read_text("utf-8", "replace"):  # it is not this matrix's
+        path = f".gitlab/{name}.yml"
+        to_do.append(f"Under `include:` in {GITLAB_FILE}, add `- local: /{path}`.")
+    values = {
+        "name": name,
+        "versions": f"./{versions.as_posix()}",
+        "locks": (versions.parent / "locks").as_posix(),
+        "source": source,
+        "registries": found,
+        "has_no_repository": all(row.embedded for row in rows),
+        "platforms": [_gitlab_platform(rows, each) for each in dict.fromkeys(row.target.architecture for row in rows)],
+    }
+    return CiFiles(_from_folder(file, top, {path: _fill("gitlab", values, _gitlab_yaml)}), to_do)
+
+
+def _gitlab_platform(all_rows: Sequence[Row], architecture: Architecture) -> dict[str, object]:
+    """Return the template's values for the jobs of one architecture."""
+    rows = [row for row in all_rows if row.target.architecture == architecture]
+    own_tag = [] if architecture == AMD64 else [architecture.name]
+    runner = list(_most_common(row.ci_runner for row in rows))
+    if tuple(runner) == runner_labels(HOSTED_RUNNER, architecture, adapt=True):  # GitLab has none of GitHub's runners
+        runner = ["docker", *own_tag]
+    return {
+        "name": architecture.name,
+        "runner": runner,
+        "gpu_runner": list(_most_common(row.gpu_runner for row in rows)) or ["gpu", *own_tag],
+        "needs_gpu": not all(map(publishes_without_gpu_runner, rows)),
+    }
+
+
+def _gitlab_yaml(value: str | list[str]) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    if "$" in text:
+        raise ConfigError(f"GitLab would read a part of {text} as a variable.", "Rename it, without $.")
+    return text
+
+
+def _fill(template: str, values: Mapping[str, object], to_yaml: Callable[[str | list[str]], str]) -> str:
+    """Render a template. Users' text goes through its `yaml` filter, which quotes it and refuses CI expressions."""
+    jinja = Environment(
+        loader=FileSystemLoader(TEMPLATES),
+        variable_start_string="@{{",
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    jinja.filters.update(yaml=to_yaml, shell=shlex.quote, input=lambda secret: secret.lower().replace("_", "-"))
+    return jinja.get_template(f"{template}.yml.jinja").render(values)
+
+
+def _top_of(file: Path) -> tuple[Path, Path]:
+    """Return the top of the git repository, where CI looks for its files, and the path from there to `file`."""
+    folder = file.parent.resolve()
+    existing = next(filter(Path.is_dir, [folder, *folder.parents]))
+    top = Path(git(existing, "rev-parse", "--show-toplevel") or folder).resolve()
+    return top, (folder / file.name).relative_to(top)
+
+
+def _from_folder(file: Path, top: Path, texts: Mapping[str, str]) -> dict[str, str]:
+    """Return the texts with their paths relative to the folder of `file` instead of `top`."""
+    return {Path(os.path.relpath(top / path, file.parent.resolve())).as_posix(): text for path, text in texts.items()}
+
+
+def _name_of(versions: Path) -> str:
+    """Return the name for a matrix's CI files and jobs, which keeps them apart from another matrix's."""
+    words = [*versions.parent.parts, *([] if versions.name == "versions.toml" else [versions.stem])]
+    return "-".join(["torchkiln", *re.findall(r"[a-z0-9]+", quote("-".join(words), safe=" ").lower())])
+
+
+def _most_common(runners: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """Return the runner labels that most rows have, for a job that serves all rows."""
+    counts = Counter(filter(None, runners))
+    return max(counts, key=counts.__getitem__, default=())
+
+
+def _source_of(top: Path) -> str:
+    """Return a folder or a git URL from which CI can install this version of torchkiln, or an empty string."""
+    checkout = Path(__file__).resolve().parents[3]
+    if (checkout / "src" / "torchkiln").is_dir() and checkout.is_relative_to(top):
+        folder = checkout.relative_to(top).as_posix()
+        if git(top, "ls-files", "--", folder):
+            return folder
+    with suppress(PackageNotFoundError):
+        return pinned_source(distribution("torchkiln").read_text("direct_url.json") or "")
+    return ""
+
+
+def pinned_source(direct_url: str) -> str:
+    """Return the git URL and commit in an installer's direct_url.json, without any login, or an empty string."""
+    try:
+        record = json.loads(direct_url)
+        url, vcs, commit = urlsplit(record["url"]), record["vcs_info"]["vcs"], record["vcs_info"]["commit_id"]
+        port = f":{url.port}" if url.port and url.scheme != "ssh" else ""
+    except (ValueError, KeyError, TypeError):
+        return ""
+    if vcs != "git" or url.scheme not in ("http", "https", "ssh") or not url.hostname:
+        return ""
+    scheme = "https" if url.scheme == "ssh" else url.scheme  # a runner has no SSH key
+    folder = f"#subdirectory={record['subdirectory']}" if record.get("subdirectory") else ""
+    return f"git+{scheme}://{url.hostname}{port}{url.path}@{commit}{folder}"

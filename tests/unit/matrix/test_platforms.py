@@ -7,7 +7,7 @@ import yaml
 
 from torchkiln import compat, load, select
 from torchkiln.build.spec import build_spec
-from torchkiln.cli import gitlab, workflows
+from torchkiln.cli import workflows
 from torchkiln.cli.documents import row_document
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import Lock, Pin, parse_lock, request_of
@@ -215,7 +215,7 @@ def test_ci_files_send_each_row_to_its_runner(rows_of, tmp_path):
         jobs = yaml.safe_load(files[f".github/workflows/torchkiln-{workflow}.yml"])["jobs"]
         assert jobs[job]["runs-on"] == "${{ matrix.row.runner }}"
 
-    jobs = yaml.safe_load(gitlab.gitlab_files(tmp_path / "versions.toml", rows).texts[".gitlab-ci.yml"])
+    jobs = yaml.safe_load(workflows.gitlab_files(tmp_path / "versions.toml", rows).texts[".gitlab-ci.yml"])
     for name, builder, card in [("amd64", ["docker"], ["h100"]), ("arm64", ["docker", "arm64"], ["gh200"])]:
         test, build, publish = (jobs[f"torchkiln-{name}-{step}"] for step in ("test", "build", "publish"))
         assert (test["tags"], build["tags"], publish["tags"]) == (builder, builder, card)

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from torchkiln import compat
 from torchkiln.cli.commands.plan import needs_default_staging
-from torchkiln.cli.gitlab import gitlab_files
 from torchkiln.cli.registries import GHCR, registries
 from torchkiln.cli.staging import common_host, default_staging
 from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.workflows import workflow_files
+from torchkiln.cli.workflows import gitlab_files, workflow_files
 from torchkiln.errors import ConfigError
 from torchkiln.files import write_atomically
 from torchkiln.matrix import claims_from, load, session_of

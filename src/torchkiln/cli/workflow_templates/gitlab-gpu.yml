@@ -1,8 +1,0 @@
-
-@JOB@-publish:
-  extends: .@NAME@-publishing
-  stage: deploy
-  tags: @GPU_RUNNER@
-  dependencies: [@JOB@-build]
-  variables:
-    TORCHKILN_TASK: push-all --no-build --require-gpu@ONLY@

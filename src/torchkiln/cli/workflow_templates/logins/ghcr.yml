@@ -1,7 +1,0 @@
-- name: @TITLE@
-  if: inputs.publishes == 'true'
-  uses: @DOCKER_LOGIN@
-  with:
-    registry: @HOST@
-    username: ${{ github.actor }}
-    password: ${{ github.token }}
