@@ -52,13 +52,17 @@ class Selection:
         """Return the full Python version that markers are evaluated with. "3.12" means its newest patch release."""
         return self.python if self.python.count(".") == 2 else f"{self.python}.99"
 
-    def marker_applies(self, marker: str | None) -> bool:
-        """Return whether an environment marker is true in the row's image. An empty marker is true."""
+    def marker_applies(self, marker: str | None, **sets: frozenset[str]) -> bool:
+        """Return whether an environment marker is true in the row's image. An empty marker is true.
+
+        `sets` gives the `extras` and `dependency_groups` that the markers in a pylock.toml can test.
+        """
         if not (marker and marker.strip()):
             return True
         unknown = {"platform_release": "6.0.0", "platform_version": "", "implementation_version": self.full_python}
+        environment = marker_environment(self.full_python, self.architecture) | unknown
         try:
-            return Marker(marker.strip()).evaluate(marker_environment(self.full_python, self.architecture) | unknown)
+            return Marker(marker.strip()).evaluate({**environment, **sets})
         except (ValueError, KeyError, SyntaxError, RecursionError):
             raise ConfigError(f"The marker {quoted(marker.strip())} cannot be evaluated.") from None
 

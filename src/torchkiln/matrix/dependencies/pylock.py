@@ -13,9 +13,8 @@ from torchkiln.matrix.dependencies.declared import OWN_CODE, Declared, FileTable
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch, is_torch_build
 from torchkiln.wording import quoted
 
-_MEMBERSHIP = re.compile(r"""["']([\w.-]+)["']\s+(not\s+)?in\s+(extras|dependency_groups)\b""")
 
-
+# packaging.pylock is not used: it refuses a file without a hash, which uv 0.9 writes for an index that lists none.
 class _File(FileTable):
     name: str | None = None
     url: str | None = None
@@ -46,6 +45,7 @@ class _Lock(FileTable):
 
 
 def read_pylock(path: Path, declared: Declared) -> None:
+    """Add the pins of a pylock.toml (PEP 751) that apply to the row. uv cannot resolve against such a file itself."""
     lock, selection = read_model(path, _Lock), declared.selection
     if lock.lock_version.partition(".")[0] != "1":
         raise ConfigError(f"{path.name} has lock-version {quoted(lock.lock_version)}.", "Upgrade torchkiln.")
@@ -55,15 +55,11 @@ def read_pylock(path: Path, declared: Declared) -> None:
     declared.extras.update(map(canonicalize_name, lock.extras))
     declared.groups.update(map(canonicalize_name, lock.dependency_groups))
     groups = {*selection.groups, *map(canonicalize_name, lock.default_groups)}
-    chosen = {"extras": set(selection.extras), "dependency_groups": groups}
-
-    def decided(match: re.Match[str]) -> str:
-        holds = (canonicalize_name(match[1]) in chosen[match[3]]) != bool(match[2])
-        return f'os_name {"==" if holds else "!="} "posix"'
+    chosen = {"extras": frozenset(selection.extras), "dependency_groups": frozenset(groups)}
 
     for package in lock.packages:
         name = canonicalize_name(package.name)
-        if not selection.marker_applies(_MEMBERSHIP.sub(decided, package.marker)):
+        if not selection.marker_applies(package.marker, **chosen):
             continue
         if package.directory:
             declared.left_out.append(f"{name} {OWN_CODE}")

@@ -369,6 +369,10 @@ def _dependencies(path: Path, document: Pyproject) -> list[str] | _Files:
 
 
 def _group(document: Pyproject, name: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Yield the requirements of a dependency group, with its includes expanded.
+
+    packaging.dependency_groups is not used, because it refuses a whole group for one line that `leave_out` may drop.
+    """
     if name in above or name not in document.groups:
         raise ConfigError(f"{NAME}: the group {quoted(name)} is missing, or includes itself.", "Correct include-group.")
     for entry in document.groups[name]:

@@ -85,6 +85,7 @@ class _Lock(FileTable):
 
 
 def read_uv_lock(path: Path, declared: Declared) -> None:
+    """Add the pins of a uv.lock that the row needs. `uv export` selects them, as only uv understands its forks."""
     lock, selection = _read_pins(path, declared), declared.selection
     if not path.with_name(pyproject.NAME).is_file():
         raise ConfigError(f"uv reads {path.name} only with its {pyproject.NAME} beside it.", "Put that there.")
