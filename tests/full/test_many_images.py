@@ -16,7 +16,7 @@ from torchkiln.fingerprint import digest
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.pulling import remote_of
 from torchkiln.oci.referrers import EMPTY
-from torchkiln.records.catalog import parallel_map
+from torchkiln.parallel import parallel_map
 from torchkiln.records.entries import entry_for, file_text
 from torchkiln.records.kinds import HISTORY, IMAGE, WORKING, short
 from torchkiln.records.receipts import Pass, Receipt, store_receipt

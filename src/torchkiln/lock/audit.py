@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
@@ -11,6 +10,7 @@ from torchkiln.lock.index import Index, open_index
 from torchkiln.lock.network import Network, host_network, place_of
 from torchkiln.lock.resolver import Resolver
 from torchkiln.matrix.dependencies.hashes import hashes_of
+from torchkiln.parallel import parallel_map
 from torchkiln.row import Row
 from torchkiln.wording import listed
 
@@ -44,8 +44,7 @@ def _from_another_index(row: Row, lock: Lock, network: Network, index: Index) ->
 
     pins = [pin for pin in lock.every_pin if not (pin.variant or "://" in pin.version)]
     pins = [pin for pin in pins if not hashes_of(row.dependencies.hashes, pin.requirement)]
-    with ThreadPoolExecutor(8) as pool:
-        wrong = [pin.requirement for pin, found in zip(pins, pool.map(is_wrong, pins), strict=True) if found]
+    wrong = [pin.requirement for pin, found in zip(pins, parallel_map(is_wrong, pins), strict=True) if found]
     if not wrong:
         return ""
     return f"It took {listed(wrong)} from another index than the project's, so that may be a stranger's package."

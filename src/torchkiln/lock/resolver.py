@@ -1,7 +1,6 @@
 """Chooses a row's releases and their files, through uv."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +26,7 @@ from torchkiln.matrix.dependencies.hashes import hashes_of
 from torchkiln.matrix.dependencies.overrides import as_constraints
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of
+from torchkiln.parallel import parallel_map
 from torchkiln.row import Row
 
 # These have a separate build for each CUDA version, so a row must take them all from the same index.
@@ -100,9 +100,8 @@ class Resolver:
             self._refuse_name_clashes(resolved)
             packages = self.pip_compile.files(resolved)
             refuse_extensions(self.row, self.index, packages)
-            with ThreadPoolExecutor(8) as pool:
-                pins = tuple(pool.map(self._pin, packages))
-                floors = list(pool.map(self._unmet_floor, packages, pins))
+            pins = tuple(parallel_map(self._pin, packages))
+            floors = parallel_map(lambda pair: self._unmet_floor(*pair), zip(packages, pins, strict=True))
             too_new = [(pin, *floor) for pin, floor in zip(pins, floors, strict=True) if floor]
             if not too_new or TORCH_WAIVER in self.row.claims.waive:
                 return pins

@@ -1,7 +1,6 @@
 """Keeps a package that a project takes from its own index from being mistaken for another of the same name."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from torchkiln.lock.index import Index, NotDownloaded
 from torchkiln.lock.network import Network, is_valid_url, place_of
 from torchkiln.masking import add_index_secrets
 from torchkiln.matrix.dependencies.hashes import hashes_of
+from torchkiln.parallel import parallel_map
 from torchkiln.row import Dependencies, ProjectIndex
 from torchkiln.wording import quoted
 
@@ -55,8 +55,7 @@ def with_located_pins(asked: Dependencies, network: Network, index: Index) -> Ne
                     return name, url
         return name, None
 
-    with ThreadPoolExecutor(8) as pool:
-        located = {name: url for name, url in pool.map(locate, unbound) if url}
+    located = {name: url for name, url in parallel_map(locate, unbound) if url}
     return replace(network, sources={**located, **network.sources})
 
 

@@ -1,27 +1,13 @@
 """Caches the tags and the history of each repository, so that the rows of a run read them once."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TypeVar
 
 from torchkiln.errors import RegistryError
 from torchkiln.oci.registry import Repository
+from torchkiln.parallel import parallel_map
 from torchkiln.records.entries import Entry, entries_in, file_text
 from torchkiln.records.kinds import HISTORY, Kind, RecordTag, parse_tag
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-AT_ONCE = 8
-
-
-def parallel_map(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    pool = ThreadPoolExecutor(AT_ONCE)
-    try:
-        return list(pool.map(read, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Catalog:

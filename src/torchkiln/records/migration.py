@@ -7,8 +7,8 @@ from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.one_file import upload_file
 from torchkiln.oci.registry import Repository
+from torchkiln.parallel import parallel_map
 from torchkiln.progress import Progress
-from torchkiln.records.catalog import parallel_map
 from torchkiln.records.holds import copy_holds
 from torchkiln.records.kinds import HISTORY, HOLD, RECEIPT, REFERRERS, STAGED, parse_tag
 from torchkiln.records.receipts import merge_receipt

@@ -12,9 +12,9 @@ from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import Manifest, short_digest
 from torchkiln.oci.registry import Repository
+from torchkiln.parallel import parallel_map
 from torchkiln.pipeline.recording import keep_images
 from torchkiln.progress import Progress
-from torchkiln.records.catalog import parallel_map
 from torchkiln.records.kinds import STAGED, is_users_tag, parse_tag, short
 from torchkiln.records.migration import remove_old_tags
 from torchkiln.records.store import Records

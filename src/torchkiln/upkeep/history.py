@@ -14,8 +14,8 @@ from torchkiln.lock.file import current_lock
 from torchkiln.oci.pulling import Remote, platform_image, remote_of
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
+from torchkiln.parallel import parallel_map
 from torchkiln.pipeline.services import Services
-from torchkiln.records.catalog import parallel_map
 from torchkiln.records.entries import Entry, after, entry_for
 from torchkiln.records.holds import Hold, all_holds
 from torchkiln.records.kinds import IMAGE, WORKING, is_users_tag, short

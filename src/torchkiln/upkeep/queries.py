@@ -10,9 +10,9 @@ from packaging.utils import canonicalize_name
 from torchkiln.errors import ConfigError, RegistryError
 from torchkiln.lock.file import current_lock
 from torchkiln.oci.manifest import short_digest
+from torchkiln.parallel import parallel_map
 from torchkiln.pipeline.differences import Described, Difference, compare
 from torchkiln.pipeline.recording import describe
-from torchkiln.records.catalog import parallel_map
 from torchkiln.records.entries import Entry
 from torchkiln.records.sboms import fetch_sbom
 from torchkiln.sbom.packages import Package, packages_in

@@ -11,7 +11,8 @@ from torchkiln.build.bases import base_names
 from torchkiln.build.labels import WHEELS, inputs_of
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
-from torchkiln.records.catalog import Catalog, parallel_map
+from torchkiln.parallel import parallel_map
+from torchkiln.records.catalog import Catalog
 from torchkiln.records.kinds import HISTORY, short
 from torchkiln.records.migration import old_tags
 from torchkiln.records.store import Records
