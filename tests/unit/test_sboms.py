@@ -13,8 +13,7 @@ from support.project import Project
 from torchkiln import load
 from torchkiln.lock.file import Lock, Pin
 from torchkiln.sbom.packages import Package, packages_in
-from torchkiln.sbom.remedies import remedy
-from torchkiln.sbom.scanners import Vulnerability
+from torchkiln.sbom.scanners import Vulnerability, remedy
 from torchkiln.sbom.writing import sbom_text
 
 HASH = "a" * 64

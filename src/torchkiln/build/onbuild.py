@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torchkiln.build.spec import BuildSpec
-from torchkiln.dockerfile.context_paths import EVERYTHING, context_paths
+from torchkiln.dockerfile.context import EVERYTHING, context_paths
 
 _STEP = re.compile(r"\[(?P<stage>[^\]]*?) *(?P<number>\d+)/(?P<total>\d+)\] (?P<text>.*)")
 _JSON_FORM = re.compile(r"(COPY|ADD) +(--\S+ +)*\[")  # the log drops its quotes, so its paths cannot be read back

@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.dockerfile.context import folders_of_secrets, readable_files, with_parents
-from torchkiln.dockerfile.context_paths import EVERYTHING, context_paths
+from torchkiln.dockerfile.context import EVERYTHING, context_paths, folders_of_secrets, readable_files, with_parents
 from torchkiln.dockerfile.parser import target_args
 from torchkiln.errors import ConfigError, MachineError
 from torchkiln.fingerprint import digest

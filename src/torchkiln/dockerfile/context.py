@@ -1,22 +1,46 @@
-"""Which files of a build context a build may see: those that its Dockerfile reads, less those that must stay out."""
+"""Finds the files of a build context that a build may see: those that its Dockerfile reads and does not ignore."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
-from torchkiln.dockerfile.context_paths import EVERYTHING, has_other_frontend
-from torchkiln.dockerfile.patterns import Match, Patterns
+from pydantic import TypeAdapter, ValidationError
+
+from torchkiln.dockerfile.parser import (
+    PLATFORM_ARGS,
+    Instruction,
+    Variables,
+    directives,
+    escape_of,
+    instructions,
+    split_words,
+)
 from torchkiln.dockerfile.secrets import secret_files
 from torchkiln.errors import ConfigError
-from torchkiln.files import state_root
-from torchkiln.reading import read_text
+from torchkiln.files import read_text, state_root
 from torchkiln.row import OwnDockerfile, Row
+from torchkiln.wording import quoted
 
 OWN_FILES = ("versions.toml", "locks", ".nox", "__pycache__")
 MOST_LINKS = 40  # symlinks followed to reach one file, as in Linux
+
+EVERYTHING = "."
+
+_DOCKERS_FRONTEND = re.compile(r"(.*/)?docker/dockerfile(-upstream)?([:@].*)?")
+_VARIABLE = re.compile(r"\$\{?(\w+)")
+_REMOTE = re.compile(r"https?://|git@[\w.-]+:")
+_JSON_FORM = TypeAdapter(list[str])
+
+_PATTERN_TOKEN = re.compile(r"\*\*/?|\[(?:\\.|[^\]\\])*\]?|\\?.", re.DOTALL)
+_RANGE = re.compile(r"(\\.|[^\\\]-])(?:-(\\.|[^\\\]-]))?", re.DOTALL)
+_CLASS = re.compile(rf"\[\^?(?!\])(?:{_RANGE.pattern})+\]", re.DOTALL)
+_FOLDERS, _ANYTHING, _END = "**/", "**", ""
 
 
 def ignore_patterns(own: OwnDockerfile) -> tuple[str, ...]:
@@ -157,3 +181,203 @@ def _matching(folder: Path, part: str) -> set[str]:
             pattern = Patterns([f"./{part}"])
             names |= {name for name in os.listdir(folder) if pattern.matches(pattern.enter(pattern.top, name))}
     return names
+
+
+def context_paths(text: str, build_args: Mapping[str, str]) -> list[str]:
+    """Return the context paths that COPY, ADD and bind mounts read, with wildcards unexpanded.
+
+    A path that cannot be determined is returned as EVERYTHING, the whole context.
+    """
+    reader = _PathReader(build_args, escape_of(text))
+    return list(dict.fromkeys(path for step in instructions(text) for path in reader.read(step)))
+
+
+def has_other_frontend(text: str) -> bool:
+    """Return whether `# syntax=` names a frontend other than Docker's, which may read any part of the context."""
+    return not _DOCKERS_FRONTEND.fullmatch(directives(text).get("syntax", "docker/dockerfile"))
+
+
+class _PathReader:
+    """Finds the context paths that each instruction reads, tracking ARG and ENV as it goes.
+
+    A variable that the current stage has not set may come from the base image, so a path that uses one is unknown.
+    """
+
+    def __init__(self, build_args: Mapping[str, str], escape: str) -> None:
+        self.build_args = build_args
+        self.escape = escape
+        self.global_args = Variables({name: build_args.get(name, value) for name, value in PLATFORM_ARGS.items()})
+        self.known = self.global_args
+        self.from_env: set[str] = set()
+
+    def read(self, step: Instruction) -> list[str]:
+        words = split_words(step.arguments, self.escape)
+        flags = list(takewhile(lambda word: word.startswith("--"), words))
+        match step.keyword:
+            case "FROM":
+                self.known = Variables({})
+            case "ARG":
+                self._arg(words)
+            case "ENV":
+                self._env(words)
+            case "COPY" | "ADD" if not any(re.match(r"""--from=["']?\w""", flag) for flag in flags):
+                sources = _operands(words[len(flags) :])[:-1]
+                return [self._value(word) or EVERYTHING for word in sources if not _REMOTE.match(word)]
+            case "RUN":
+                return [path for flag in flags if (path := self._bound(flag))]
+            case "ONBUILD":  # runs later, with another stage's variables
+                return [EVERYTHING]
+        return []
+
+    def _value(self, word: str) -> str | None:
+        if self.escape in word or any(name not in self.known.values for name in _VARIABLE.findall(word)):
+            return None
+        try:
+            return self.known.expand(word, self.escape)
+        except ConfigError:  # buildx reports the mistake
+            return None
+
+    def _arg(self, words: list[str]) -> None:
+        for name, equals, default in (word.partition("=") for word in words):
+            if name in self.from_env:  # builders differ on which of the two wins
+                self.known.set(name, None)
+            elif name in self.build_args:
+                self.known.set(name, self.build_args[name])
+            elif equals:
+                self.known.set(name, self._value(default))
+            else:
+                self.known.set(name, self.global_args.values.get(name))
+
+    def _env(self, words: list[str]) -> None:
+        if words and "=" not in words[0]:
+            words = [f"{words[0]}={' '.join(words[1:])}"]
+        # The values of one ENV do not see each other.
+        values = {name: self._value(value) for name, _, value in (word.partition("=") for word in words)}
+        for typed, value in values.items():
+            name = typed.strip("\"'")
+            self.known.set(name, value)
+            self.from_env.add(name)
+
+    def _bound(self, flag: str) -> str | None:
+        """Return the context path that a `--mount` flag of RUN binds, or None for any other flag."""
+        if not flag.startswith("--mount="):
+            return None
+        fields = re.sub("[\"']", "", flag.removeprefix("--mount=")).split(",")
+        mount = {key.lower(): value for key, _, value in (field.partition("=") for field in fields)}
+        kind = self._value(mount.get("type", "")) or "bind"
+        if kind.lower() != "bind" or self._value(mount.get("from", "")):
+            return None
+        return self._value(mount.get("source") or mount.get("src", "")) or EVERYTHING
+
+
+def _operands(words: list[str]) -> list[str]:
+    try:
+        return _JSON_FORM.validate_json(" ".join(words))
+    except ValidationError:
+        return words
+
+
+@dataclass(frozen=True)
+class Match:
+    """Records how far the patterns have matched a path, so that the paths below it can continue from there."""
+
+    pending: int  # a bit for each token that may match the next character
+    ended: int  # a bit for each pattern that matches the path or a folder above it
+
+
+class Patterns:
+    """Matches paths against Docker's patterns, as in .dockerignore, one name at a time.
+
+    The last matching pattern decides, and one that starts with `!` is an exception.
+
+    Regular expressions would take exponential time on a pattern with many stars. Instead, all patterns run together as
+    one automaton: each token is one bit of an integer, and a bit is set while the path so far can lead up to that
+    token.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        self._size = 0
+        starts: list[int] = []
+        of_exceptions: list[int] = []
+        for pattern in patterns:
+            starts.append(self._size)
+            for token in [*_tokens(pattern), _END]:
+                self._positions[token].append(self._size)
+                self._size += 1
+            if pattern.startswith("!"):
+                of_exceptions += range(starts[-1], self._size)
+        self._exceptions = self._bits(of_exceptions)
+        self._ends = self._bits_of([_END])
+        self._double_stars = self._bits_of([_FOLDERS, _ANYTHING])
+        self._stars = self._bits_of([_FOLDERS, _ANYTHING, "*"])
+        self._classes = {token: _ranges(token) for token in self._positions if token.startswith("[")}
+        self._tokens_matching: dict[str, int] = {}  # by character
+        self.top = Match(self._past_stars(self._bits(starts)), 0)
+
+    def enter(self, folder: Match, name: str) -> Match:
+        """Return the match of an entry in a folder, given the match of that folder."""
+        pending = folder.pending
+        for char in name:
+            pending = self._step(pending, char)
+        return Match(self._step(pending, "/"), folder.ended | pending & self._ends)
+
+    def matches(self, match: Match) -> bool:
+        """Return whether the last pattern that matches the path is not an exception. Later ones have higher bits."""
+        return (match.ended & ~self._exceptions) > (match.ended & self._exceptions)
+
+    def may_except_below(self, match: Match) -> bool:
+        """Return whether a `!` pattern could still match a path below this folder."""
+        return bool(match.pending & self._exceptions)
+
+    def _step(self, pending: int, char: str) -> int:
+        """Return the tokens that are pending after one more character."""
+        if char not in self._tokens_matching:
+            wildcards = [_FOLDERS] if char == "/" else ["*", "?"]
+            classes = [token for token in self._classes if self._is_in_class(char, token)]
+            self._tokens_matching[char] = self._bits_of([f"\\{char}", _ANYTHING, *wildcards, *classes])
+        staying = pending & (self._double_stars if char == "/" else self._stars)
+        return staying | self._past_stars((pending & self._tokens_matching[char]) << 1)
+
+    def _is_in_class(self, char: str, token: str) -> bool:
+        is_listed = any(low <= char <= high for low, high in self._classes[token])
+        return is_listed != token.startswith("[^")
+
+    def _past_stars(self, reached: int) -> int:
+        """Add the tokens that are reached when stars match nothing. The addition's carry skips a whole run of stars."""
+        return reached | ((self._stars + (reached & self._stars)) ^ self._stars)
+
+    def _bits_of(self, tokens: Iterable[str]) -> int:
+        return self._bits(position for token in tokens for position in self._positions.get(token, ()))
+
+    def _bits(self, positions: Iterable[int]) -> int:
+        bits = bytearray(self._size // 8 + 1)
+        for position in positions:
+            bits[position // 8] |= 1 << position % 8
+        return int.from_bytes(bits, "little")
+
+
+def _tokens(pattern: str) -> list[str]:
+    """Split a pattern into wildcards, character classes and literal characters. A literal starts with a backslash."""
+    typed = _PATTERN_TOKEN.findall(posixpath.normpath(pattern.removeprefix("!").strip()).lstrip("/"))
+    tokens = []
+    for token in typed:
+        if pattern == "!" or token == "\\" or (token.startswith("[") and not _CLASS.fullmatch(token)):
+            advice = r"Write \[, \\ or \! for those characters themselves."
+            raise ConfigError(f"The pattern {quoted(pattern)} is not valid.", advice)
+        if token.startswith("**"):
+            tokens.append(_FOLDERS)
+        elif token[0] in "*?[\\":
+            tokens.append(token)
+        else:
+            tokens.append(f"\\{token}")
+    # Docker lets `**` match part of a name only at the end, or at the start of a pattern that is otherwise plain.
+    if typed[-1:] == ["**"]:
+        tokens[-1] = _ANYTHING
+    elif typed[:1] == ["**"] and not any(token[0] in "*?[]\\" for token in typed[1:]):
+        tokens[0] = _ANYTHING
+    return tokens
+
+
+def _ranges(token: str) -> set[tuple[str, str]]:
+    return {(low[-1], (high or low)[-1]) for low, high in _RANGE.findall(token[1:-1].removeprefix("^"))}

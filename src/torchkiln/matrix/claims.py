@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from torchkiln import compat
+from torchkiln.errors import Mistakes
 from torchkiln.matrix import platforms, values
-from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.row import Claims
 from torchkiln.target import AMD64
 

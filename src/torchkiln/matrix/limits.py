@@ -1,8 +1,7 @@
 """Limits on what a file multiplies out to, checked before any row is made."""
 
-from torchkiln.errors import ConfigError
+from torchkiln.errors import ConfigError, Mistakes
 from torchkiln.matrix import expansion, templates
-from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.schema import Table
 
 MAX_ROWS = 10_000

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln.dockerfile.secrets import Secret
-from torchkiln.errors import ConfigError
+from torchkiln.errors import ConfigError, Mistakes
+from torchkiln.files import find
 from torchkiln.matrix import expansion, platforms
 from torchkiln.matrix.dependencies.declared import Selection
 from torchkiln.matrix.dependencies.files import is_pips_format
 from torchkiln.matrix.expansion import Point
 from torchkiln.matrix.ids import session_of
 from torchkiln.matrix.limits import Totals
-from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.project import Project
 from torchkiln.matrix.row_factory import RowFactory
 from torchkiln.matrix.schema import Table
@@ -23,7 +23,6 @@ from torchkiln.matrix.suite import with_test_pins
 from torchkiln.matrix.tables import ParsedTable, read_tables
 from torchkiln.matrix.toml import read_toml
 from torchkiln.oci import references
-from torchkiln.reading import find
 from torchkiln.row import Row, Startup
 from torchkiln.runners.table import RUNNERS
 from torchkiln.target import AMD64

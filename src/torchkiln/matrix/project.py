@@ -6,6 +6,7 @@ from pathlib import Path
 from torchkiln.dockerfile.parser import Sources, read_dockerfile, sources
 from torchkiln.dockerfile.secrets import secret_files
 from torchkiln.errors import ConfigError
+from torchkiln.files import find
 from torchkiln.matrix.dependencies.declared import Declared, Selection
 from torchkiln.matrix.dependencies.files import read_file
 from torchkiln.matrix.exclusions import Exclusions
@@ -13,7 +14,6 @@ from torchkiln.matrix.schema import Table
 from torchkiln.matrix.stamps import Stamps
 from torchkiln.matrix.suite import read_test_files
 from torchkiln.oci import references
-from torchkiln.reading import find
 from torchkiln.row import SuiteFile
 from torchkiln.target import ARCHITECTURES
 

@@ -8,13 +8,12 @@ from dataclasses import replace
 from torchkiln import compat
 from torchkiln.compat import feasibility
 from torchkiln.dockerfile.parser import target_args
-from torchkiln.errors import ConfigError
+from torchkiln.errors import ConfigError, Mistakes
 from torchkiln.matrix import ids, platforms, prebuilt, requirements, templates, values
 from torchkiln.matrix.dependencies.declared import Declared, Selection
 from torchkiln.matrix.dependencies.merging import Merged, Requested, merge
 from torchkiln.matrix.dependencies.torch_pins import TorchPins
 from torchkiln.matrix.expansion import Point
-from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.project import Project
 from torchkiln.matrix.schema import Single
 from torchkiln.matrix.source.packages import (

@@ -11,8 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
+from torchkiln.files import find
 from torchkiln.git import git
-from torchkiln.reading import find
 from torchkiln.row import Row, SuiteFile
 from torchkiln.wording import quoted
 

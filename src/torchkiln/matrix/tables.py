@@ -11,10 +11,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln import compat
-from torchkiln.errors import ConfigError
+from torchkiln.errors import ConfigError, Mistakes
 from torchkiln.matrix import platforms, templates
 from torchkiln.matrix.limits import Totals
-from torchkiln.matrix.mistakes import Mistakes
 from torchkiln.matrix.schema import RUNNER_TABLES, Table
 from torchkiln.wording import did_you_mean, listed, nearest, quoted
 

@@ -8,7 +8,7 @@ from typing import Any
 import tomli
 
 from torchkiln.errors import ConfigError
-from torchkiln.reading import read_text
+from torchkiln.files import read_text
 
 # Strings and comments are matched only so that nothing inside them is touched.
 _UNTIDY = re.compile(

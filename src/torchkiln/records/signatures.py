@@ -9,13 +9,13 @@ from contextlib import suppress
 from functools import cached_property
 
 from torchkiln.errors import ConfigError, KilnError, MachineError, RegistryError
+from torchkiln.files import find
 from torchkiln.masking import add_secrets
 from torchkiln.oci.manifest import short_digest
 from torchkiln.oci.one_file import upload_file
 from torchkiln.oci.referrers import attach, is_detached, referrers
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
-from torchkiln.reading import find
 from torchkiln.records.kinds import SIGNATURE, name_hash, short
 from torchkiln.records.store import Records
 from torchkiln.row import Row, Signing

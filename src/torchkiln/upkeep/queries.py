@@ -16,8 +16,7 @@ from torchkiln.pipeline.recording import describe
 from torchkiln.records.entries import Entry
 from torchkiln.records.sboms import fetch_sbom
 from torchkiln.sbom.packages import Package, packages_in
-from torchkiln.sbom.remedies import Remedy, remedy
-from torchkiln.sbom.scanners import Vulnerability, scan
+from torchkiln.sbom.scanners import Remedy, Vulnerability, remedy, scan
 from torchkiln.upkeep.history import Histories, History
 from torchkiln.wording import quoted
 

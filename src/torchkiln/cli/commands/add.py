@@ -11,13 +11,12 @@ from torchkiln import compat
 from torchkiln.cli.known_secrets import add_row_secrets
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError
-from torchkiln.files import write_atomically
+from torchkiln.files import read_bytes, read_text, write_atomically
 from torchkiln.lock.file import current_lock
 from torchkiln.lock.resolve import write_lock
 from torchkiln.matrix import claims_from, load
 from torchkiln.matrix.templates import field_name
 from torchkiln.matrix.toml import read_toml
-from torchkiln.reading import read_bytes, read_text
 from torchkiln.row import Claims, Row
 from torchkiln.wording import count, listed
 

@@ -10,8 +10,7 @@ from torchkiln.cli.text import markdown, markdown_table
 from torchkiln.errors import ConfigError, ImageError
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
-from torchkiln.sbom.remedies import Remedy
-from torchkiln.sbom.scanners import LEVELS, Vulnerability, find_scanner
+from torchkiln.sbom.scanners import LEVELS, Remedy, Vulnerability, find_scanner
 from torchkiln.upkeep.queries import Scanned, scan_in
 from torchkiln.wording import count, listed, quoted
 

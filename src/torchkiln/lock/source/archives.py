@@ -8,8 +8,8 @@ import zlib
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
+from torchkiln.files import MAX_BYTES
 from torchkiln.matrix.source.metadata import Tree
-from torchkiln.reading import MAX_BYTES
 
 _METADATA = (".toml", ".cfg", ".txt", ".in", "PKG-INFO", "setup.py")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)

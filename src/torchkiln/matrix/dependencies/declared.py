@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchkiln.compat.markers import marker_environment
 from torchkiln.errors import ConfigError
+from torchkiln.files import MAX_BYTES, read_text
 from torchkiln.matrix.requirements import OWN_DOCKERFILE, requirement
-from torchkiln.reading import MAX_BYTES, read_text
 from torchkiln.row import ProjectIndex
 from torchkiln.target import AMD64, Architecture
 from torchkiln.wording import quoted, size_text

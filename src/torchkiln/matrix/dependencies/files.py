@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
+from torchkiln.files import find
 from torchkiln.matrix.dependencies import pylock, pyproject, uv_lock
 from torchkiln.matrix.dependencies.declared import Declared, Selection
 from torchkiln.matrix.dependencies.requirements_txt import RequirementsReader
-from torchkiln.reading import find
 from torchkiln.wording import listed, quoted
 
 _WRITTEN_BY = {

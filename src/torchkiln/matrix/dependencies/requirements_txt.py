@@ -7,7 +7,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import ConfigError
+from torchkiln.errors import MOST_MISTAKES, ConfigError
+from torchkiln.files import find, read_text
 from torchkiln.matrix.dependencies import pyproject
 from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
@@ -18,9 +19,7 @@ from torchkiln.matrix.dependencies.declared import (
     split_marker,
 )
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
-from torchkiln.matrix.mistakes import MOST_MISTAKES
 from torchkiln.matrix.requirements import name_of, requirement
-from torchkiln.reading import find, read_text
 from torchkiln.wording import quoted
 
 _OPTION = re.compile(r"(--[a-z-]+|-[A-Za-z])[=\s]*(.*)")

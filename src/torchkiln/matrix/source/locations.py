@@ -8,9 +8,9 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from torchkiln.errors import ConfigError
+from torchkiln.files import find
 from torchkiln.matrix import requirements
 from torchkiln.matrix.source.metadata import BUILD_FILES, Tree, read_metadata
-from torchkiln.reading import find
 from torchkiln.row import SourcePackage
 from torchkiln.wording import quoted
 

@@ -14,8 +14,8 @@ from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import ConfigError
+from torchkiln.files import MAX_BYTES
 from torchkiln.matrix.source.setup_py import SetupPy
-from torchkiln.reading import MAX_BYTES
 
 BUILD_FILES = ("setup.py", "pyproject.toml")
 # CUDA files in these folders are not the package's own kernels.
