@@ -9,7 +9,7 @@ from torchkiln.lock.file import INDEXES, Lock, Pin, current_lock, indexes_digest
 from torchkiln.lock.index import Index, open_index
 from torchkiln.lock.network import Network, host_network, place_of
 from torchkiln.lock.resolver import Resolver
-from torchkiln.matrix.dependencies.hashes import hashes_of
+from torchkiln.matrix.dependencies.declared import hashes_of
 from torchkiln.parallel import parallel_map
 from torchkiln.row import Row
 from torchkiln.wording import listed

@@ -21,9 +21,8 @@ from torchkiln.lock.network import Network
 from torchkiln.lock.source.near_misses import refuse_extensions
 from torchkiln.lock.sources import allowed_files, wrong_files_error
 from torchkiln.lock.uv import Conflict
-from torchkiln.matrix.dependencies.declared import NEVER
-from torchkiln.matrix.dependencies.hashes import hashes_of
-from torchkiln.matrix.dependencies.overrides import as_constraints
+from torchkiln.matrix.dependencies.declared import NEVER, hashes_of
+from torchkiln.matrix.dependencies.merging import as_constraints
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of
 from torchkiln.parallel import parallel_map

@@ -9,7 +9,7 @@ from torchkiln.lock.file import Pin
 from torchkiln.lock.index import Index, NotDownloaded
 from torchkiln.lock.network import Network, is_valid_url, place_of
 from torchkiln.masking import add_index_secrets
-from torchkiln.matrix.dependencies.hashes import hashes_of
+from torchkiln.matrix.dependencies.declared import hashes_of
 from torchkiln.parallel import parallel_map
 from torchkiln.row import Dependencies, ProjectIndex
 from torchkiln.wording import quoted

@@ -12,16 +12,13 @@ from torchkiln.errors import ConfigError, Mistakes
 from torchkiln.files import find
 from torchkiln.matrix import expansion, platforms
 from torchkiln.matrix.dependencies.declared import Selection
-from torchkiln.matrix.dependencies.files import is_pips_format
-from torchkiln.matrix.expansion import Point
+from torchkiln.matrix.expansion import Point, Totals
 from torchkiln.matrix.ids import session_of
-from torchkiln.matrix.limits import Totals
-from torchkiln.matrix.project import Project
+from torchkiln.matrix.project import Project, is_pips_format
 from torchkiln.matrix.row_factory import RowFactory
 from torchkiln.matrix.schema import Table
 from torchkiln.matrix.suite import with_test_pins
-from torchkiln.matrix.tables import ParsedTable, read_tables
-from torchkiln.matrix.toml import read_toml
+from torchkiln.matrix.tables import ParsedTable, read_tables, read_toml
 from torchkiln.oci import references
 from torchkiln.row import Row, Startup
 from torchkiln.runners.table import RUNNERS

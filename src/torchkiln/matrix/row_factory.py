@@ -23,8 +23,8 @@ from torchkiln.matrix.source.packages import (
     source_package,
     with_source_packages,
 )
-from torchkiln.matrix.stamps import tag_safe
 from torchkiln.matrix.tables import ParsedTable
+from torchkiln.matrix.templates import tag_safe
 from torchkiln.oci import references
 from torchkiln.row import (
     HOSTED_RUNNER,

@@ -18,7 +18,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from torchkiln.errors import ConfigError
-from torchkiln.matrix import ids, image_values, platforms, requirements, signing, slurm, templates, values
+from torchkiln.matrix import ids, platforms, requirements, templates, values
 from torchkiln.matrix.source.entries import SourceEntry, source_entry
 from torchkiln.oci import references
 from torchkiln.row import HOSTED_RUNNER, Flavor, Signing, Slurm, User
@@ -242,24 +242,24 @@ _Runner = Annotated[str, _By(values.runner, {"enum": list(RUNNERS)})]
 _Env = Annotated[_Variables, AfterValidator(_for_pydantic(_not_self_referring))]
 _UNIX_ID = {"type": "integer", "minimum": 0}
 _USER_TABLE = {"properties": {"name": _TEXT, "uid": _UNIX_ID, "gid": _UNIX_ID}, "additionalProperties": False}
-_User = Annotated[User, _By(image_values.user, {"type": ["string", "integer", "object"], **_USER_TABLE})]
-_Workdir = Annotated[str, _By(image_values.workdir)]
+_User = Annotated[User, _By(values.user, {"type": ["string", "integer", "object"], **_USER_TABLE})]
+_Workdir = Annotated[str, _By(values.workdir)]
 _Label = Annotated[str, _By(_template(read=values.line), {"type": [*_SCALAR["type"], "object"]})]
 _ImageLabels = Annotated[
-    dict[Annotated[str, _By(image_values.label_name)], _Label],
+    dict[Annotated[str, _By(values.label_name)], _Label],
     _distinct(str.strip),
-    BeforeValidator(_for_pydantic(image_values.dotted_names)),
+    BeforeValidator(_for_pydantic(values.dotted_names)),
 ]
-_Arguments = Annotated[tuple[str, ...], _By(image_values.arguments, {"type": ["string", "array"], "items": _SCALAR})]
+_Arguments = Annotated[tuple[str, ...], _By(values.arguments, {"type": ["string", "array"], "items": _SCALAR})]
 _Count = Annotated[int, _count(least=1)]
 _Days = Annotated[int, _count(least=0)]
 _TorchIndex = Annotated[str, _By(values.torch_index)]
 _Url = Annotated[str, _By(values.url)]
-_SlurmTime = Annotated[str, _By(slurm.time_limit, _TEXT_OR_NUMBER)]
-_SharedFolder = Annotated[str, _By(slurm.shared_folder)]
-_SbatchOptions = Annotated[tuple[Annotated[str, _By(slurm.option)], ...], _OneOrMany()]
+_SlurmTime = Annotated[str, _By(values.time_limit, _TEXT_OR_NUMBER)]
+_SharedFolder = Annotated[str, _By(values.shared_folder)]
+_SbatchOptions = Annotated[tuple[Annotated[str, _By(values.sbatch_option)], ...], _OneOrMany()]
 _SIGN_TABLE = {"properties": {"key": _TEXT, "transparency_log": {"type": "boolean"}}, "additionalProperties": False}
-_Sign = Annotated[Signing | None, _By(signing.signing, {"type": ["string", "boolean", "object"], **_SIGN_TABLE})]
+_Sign = Annotated[Signing | None, _By(values.signing, {"type": ["string", "boolean", "object"], **_SIGN_TABLE})]
 _TEXTS = {"type": ["string", "array"], "items": _TEXT}
 _SOURCE_TABLE = {
     "properties": {

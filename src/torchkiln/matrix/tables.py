@@ -1,19 +1,23 @@
-"""From the parsed file to its [[matrix]] tables, each with the defaults and the TORCHKILN_* variables applied."""
+"""Parses versions.toml into its [[matrix]] tables, each with the defaults and the TORCHKILN_* variables applied."""
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import tomli
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln import compat
 from torchkiln.errors import ConfigError, Mistakes
+from torchkiln.files import read_text
 from torchkiln.matrix import platforms, templates
-from torchkiln.matrix.limits import Totals
+from torchkiln.matrix.expansion import Totals
 from torchkiln.matrix.schema import RUNNER_TABLES, Table
 from torchkiln.wording import did_you_mean, listed, nearest, quoted
 
@@ -44,6 +48,15 @@ _OTHER_WORDS = {
 _MEANT_BY = {word: key for key, words in _OTHER_WORDS.items() for word in words.split()}
 _DOCKERFILE_WORDS = ("run", "copy", "add", "expose", "ports", "volume", "volumes", "healthcheck", "shell", "stopsignal")
 _USUAL_VARS = ("cudnn", "nccl", "ubuntu", "debian", "os", "distro")
+
+# Strings and comments are matched only so that nothing inside them is touched.
+_UNTIDY = re.compile(
+    r'''"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)'''
+    r"""|'''.*?(?:'{3,5}|\Z)|"(?:\\[^\n]|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*"""
+    r"|(?P<header>^[ \t]*\[\[?[ \t]*(?i:matrix)(?=[ \t]*[.\]]))"
+    r"|(?<=[=\[,\s])(?P<version>[0-9]+\.[0-9]+\.[0-9][A-Za-z0-9.+]*)(?=[ \t]*(?:[,\]}#]|$))",
+    re.DOTALL | re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -241,3 +254,52 @@ def _check_exclusions(parsed_tables: list[ParsedTable], defaults: ParsedTable, m
         for name in dict.fromkeys(name for each in owner.table.exclude for name in each if name not in known):
             hint = did_you_mean(name, known, "It takes cuda, torch, python, flavor, platform and each of vars.")
             mistakes.add(ConfigError(f"There is no axis {quoted(name)}.", hint), owner.place, "exclude")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse versions.toml, tolerating unquoted versions and `[[Matrix]]`. A syntax error gets specific advice."""
+    text = _UNTIDY.sub(_tidy, read_text(path))
+    try:
+        # Floats stay as they were typed, or Python 3.10 would be 3.1.
+        return tomli.loads(text, parse_float=lambda number: number)
+    except tomli.TOMLDecodeError as error:
+        reason, _, place = str(error).rpartition(" (at ")
+        match = re.match(r"line ([0-9]+)", place)
+        lines = text.rstrip("\n").split("\n")
+        number = min(int(match[1]), len(lines)) if match else len(lines)
+        # The line itself is not shown, because it may contain a password.
+        raise ConfigError(
+            f"{path.name}, line {number}: this is not TOML. {reason}.", _syntax_advice(lines[number - 1], reason)
+        ) from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"{path.name} has a value that is nested too deeply, or a number that is too long.") from None
+
+
+def _tidy(match: re.Match[str]) -> str:
+    """Lower the case of a `[[Matrix]]` header, or quote a version such as 2.0.0, which is not a valid TOML number."""
+    if match["version"]:
+        return f'"{match[0]}"'
+    return match[0].lower() if match["header"] else match[0]
+
+
+def _syntax_advice(line: str, reason: str) -> str:
+    if line.lstrip().startswith(("```", "~~~")):
+        return "The line is a Markdown code fence. Delete it, and the one that closes it."
+    if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
+        return "The line is left from a merge conflict."
+    if re.search("[\u2018\u2019\u201c-\u201e]", line):
+        return 'The line has curly quotes. Use straight ones: "like this".'
+    if odd := next((char for char in line if char != "\t" and not char.isprintable()), None):
+        name = unicodedata.name(odd, "control character").lower()
+        return f"Column {line.index(odd) + 1} has a {name} (U+{ord(odd):04X}). Delete it, or type a plain space."
+    if "overwrite" in reason or "twice" in reason:
+        return "A key may appear once in a table. Start each table with [[matrix]], in double brackets."
+    if re.match(r"\s*(- |[\w-]+\s*:)", line):
+        return 'The line looks like YAML. In TOML, write key = "value".'
+    if "\\" in line:
+        return "A backslash starts an escape in double quotes. Use forward slashes, or 'single quotes'."
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return "Write true and false in lower case."
+    if re.search(r"=[\s\[]*[\w.-]", line):
+        return 'Put text in quotes, and a list in brackets with commas: key = ["one", "two"].'
+    return "Check the quotes, commas and brackets on this line and the one before."

@@ -1,7 +1,9 @@
-"""One function for each kind of value: from what a person typed to its one spelling, or a ConfigError."""
+"""Validates single values of versions.toml. Each function returns a value in normal form, or raises ConfigError."""
 
 import datetime
+import posixpath
 import re
+import shlex
 from urllib.parse import urlsplit
 
 from packaging.version import InvalidVersion, Version
@@ -10,7 +12,7 @@ from torchkiln import compat
 from torchkiln.dockerfile.secrets import parse_secret
 from torchkiln.errors import ConfigError
 from torchkiln.matrix import check_names
-from torchkiln.row import Flavor
+from torchkiln.row import Flavor, Signing, User
 from torchkiln.runners.table import RUNNERS
 from torchkiln.target import NO_CUDA
 from torchkiln.wording import did_you_mean, listed, quoted
@@ -20,6 +22,21 @@ OLDEST_PYTHON = (3, 7)  # what the gate's scripts need
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _NUMBER = "(0|[1-9][0-9]{0,2})"
+
+DEFAULT_UID = 1000
+_LARGEST_ID = 2**31 - 1  # the largest that Docker and Kubernetes accept
+_USER_FORMS = 'Write "app", 1234, "1234:100", or { name = "app", uid = 1234, gid = 100 }.'
+_LABEL_PREFIX = "io.torchkiln."
+
+_SIGN_FORMS = (
+    'Write sign = "cosign.key", sign = { key = "env://KEY", transparency_log = true }, or sign = true for keyless.'
+)
+
+# torchkiln sets these sbatch options itself, or could not track a job that had them.
+_SBATCH_RESERVED = (
+    *("--array", "--chdir", "--clusters", "--error", "--export", "--job-name", "--nodes", "--output", "--parsable"),
+    *("--quiet", "--requeue", "--test-only", "--wait", "--wrap"),
+)
 
 
 def _scalar(value: object) -> str:
@@ -244,3 +261,134 @@ def torch_index(value: object) -> str:
 
 def secret(value: object) -> str:
     return str(parse_secret(text(value)))
+
+
+def user(value: object) -> User:
+    parts = value if isinstance(value, dict) else _user_parts(text(value))
+    if not parts.keys() <= {"name", "uid", "gid"} or parts.keys().isdisjoint({"name", "uid"}):
+        raise ConfigError("A user has a name or a uid, and may have a gid.", _USER_FORMS)
+    name = text(parts["name"]) if "name" in parts else None
+    if name and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}", name):
+        raise ConfigError(f"{quoted(name)} cannot name a user.", "Use up to 32 letters, digits, _, . and -.")
+    uid = _unix_id(parts.get("uid", 0 if name == "root" else DEFAULT_UID))
+    if name and (uid == 0) != (name == "root"):
+        raise ConfigError("The id 0 is root's, and root has no other.", _USER_FORMS)
+    return User(uid, _unix_id(parts["gid"]) if "gid" in parts else None, name)
+
+
+def _user_parts(typed: str) -> dict[str, str]:
+    """Split "user" or "user:group", the form of Docker's USER, into a name or uid and a gid."""
+    who, _, group = (part.strip() for part in typed.partition(":"))
+    parts = {"uid" if who.isdecimal() else "name": who}
+    if group.isdecimal():
+        parts["gid"] = group
+    elif group not in ("", who):  # a new user gets a group of the same name anyway
+        raise ConfigError(f"The group {quoted(group)} must be given by its number.", _USER_FORMS)
+    return parts
+
+
+def _unix_id(value: object) -> int:
+    number = text(value)
+    if not re.fullmatch("[0-9]{1,10}", number) or int(number) > _LARGEST_ID:
+        raise ConfigError(f"{quoted(number)} is not an id from 0 to {_LARGEST_ID}.", _USER_FORMS)
+    return int(number)
+
+
+def workdir(value: object) -> str:
+    path = text(value)
+    if not path.startswith("/") or "$" in path:
+        raise ConfigError(f"{quoted(path)} is not a literal absolute path.", 'Write it out, as in "/workspace".')
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def label_name(value: object) -> str:
+    name = text(value)
+    if not re.fullmatch(r"[A-Za-z0-9][\w./-]*", name, re.ASCII):
+        raise ConfigError("This is not a label's name.", 'Write { "com.acme.team" = "vision" }.')
+    if name.startswith(_LABEL_PREFIX):
+        raise ConfigError(f"Labels that start with {_LABEL_PREFIX} are torchkiln's own.", "Choose another name.")
+    return name
+
+
+def dotted_names(table: object) -> object:
+    """Flatten nested tables into dotted names, because TOML reads an unquoted com.acme.team = "x" as nested tables."""
+    if not isinstance(table, dict):
+        return table
+    flat = {}
+    waiting = list(table.items())
+    for name, value in waiting:  # grows with each inner table
+        if isinstance(value, dict):
+            waiting += [(f"{name}.{inner}", each) for inner, each in value.items()]
+        elif name in flat:
+            raise ConfigError(f"{quoted(name)} is set twice.", "Keep one.")
+        else:
+            flat[name] = value
+    return flat
+
+
+def arguments(value: object) -> tuple[str, ...]:
+    """Return a program and its arguments. A string is split into words as a shell would, but no shell runs it."""
+    if isinstance(value, list):
+        # A word may be a script of several lines.
+        return tuple("\n".join(map(line, each.split("\n") if isinstance(each, str) else [each])) for each in value)
+    typed = command(value).replace("\\\n", "")
+    if typed.startswith("["):
+        raise ConfigError("The list is inside quotes.", 'Write it as ["python", "-m", "app"].')
+    outside_single_quotes = re.sub(r"""\\.|'[^']*'|("(?:\\.|[^"\\])*")""", r"\1", typed)
+    unquoted = re.sub(r'"(?:\\.|[^"\\])*"', "", outside_single_quotes)
+    if re.search(r"[$`]", outside_single_quotes) or re.search(r"[|&;<>\n]|^\w+=", unquoted):
+        raise ConfigError("No shell reads this command.", 'To have one, write ["sh", "-c", "THE COMMAND"].')
+    try:
+        return tuple(shlex.split(typed))
+    except ValueError:
+        raise ConfigError("A quote is not closed.", 'Write it as a list: ["python", "-m", "app"].') from None
+
+
+def signing(value: object) -> Signing | None:
+    if not isinstance(value, dict):
+        if str(value).strip().lower() not in ("true", "false"):
+            return Signing(_signing_key(value), transparency_log=False)
+        return Signing(None, transparency_log=True) if switch(value) else None
+    if not value or not value.keys() <= {"key", "transparency_log"}:
+        raise ConfigError("The table takes key and transparency_log.", _SIGN_FORMS)
+    key = _signing_key(value["key"]) if "key" in value else None
+    transparency_log = switch(value.get("transparency_log", key is None))
+    if not (key or transparency_log):
+        raise ConfigError("A keyless signature cannot be verified without the transparency log.", _SIGN_FORMS)
+    return Signing(key, transparency_log)
+
+
+def _signing_key(value: object) -> str:
+    if isinstance(value, str) and "PRIVATE KEY" in value:
+        raise ConfigError("This is the key itself, which is a secret.", f"Name its file or its variable. {_SIGN_FORMS}")
+    if isinstance(value, str) and "pin-value" in value.lower():
+        raise ConfigError("This contains a PIN, which is a secret.", "Leave pin-value out, and set COSIGN_PKCS11_PIN.")
+    return text(value)
+
+
+def time_limit(value: object) -> str:
+    typed = text(value)
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", typed, re.ASCII):
+        raise ConfigError(f"{quoted(typed)} is not a time limit.", 'Write minutes, as 30, or "1:30:00".')
+    return typed
+
+
+def shared_folder(value: object) -> str:
+    """Return a folder on the cluster. A relative path is refused, because a commit could then supply an image."""
+    typed = text(value)
+    if not typed.startswith(("/", "~", "$")):
+        raise ConfigError(f"{quoted(typed)} is not an absolute path.", 'Write it as "/scratch/ada" or "$SCRATCH".')
+    return typed
+
+
+def sbatch_option(value: object) -> str:
+    typed = text(value)
+    found = re.fullmatch(r"(--[a-z][a-z-]*)(=.*)?", typed)
+    if not found:
+        raise ConfigError(f"{quoted(typed)} is not one long option.", 'Write each with its value, as "--mem=16G".')
+    if any(name.startswith(found[1]) for name in _SBATCH_RESERVED):  # sbatch accepts any prefix of an option's name
+        advice = "Set SLURM_CLUSTERS instead." if found[1].startswith("--cl") else "Leave it out."
+        raise ConfigError(f"{found[1]} cannot be set, as torchkiln must follow each job.", advice)
+    if re.search(r"\s--[a-z]", typed):
+        raise ConfigError(f"{quoted(typed)} contains several options.", "Give each an entry of the list.")
+    return typed

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchkiln.git import uncommitted
-from torchkiln.matrix.stamps import sha_of
-from torchkiln.matrix.templates import SHORT_SHA
+from torchkiln.matrix.templates import SHORT_SHA, sha_of
 from torchkiln.row import Row
 
 

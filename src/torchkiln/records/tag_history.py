@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Literal
 
-from torchkiln.matrix.stamps import Stamps, sha_of
-from torchkiln.matrix.templates import SHORT_SHA
+from torchkiln.matrix.templates import SHORT_SHA, Stamps, sha_of
 from torchkiln.records.entries import Entry
 from torchkiln.row import Row
 

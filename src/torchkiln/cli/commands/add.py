@@ -15,8 +15,8 @@ from torchkiln.files import read_bytes, read_text, write_atomically
 from torchkiln.lock.file import current_lock
 from torchkiln.lock.resolve import write_lock
 from torchkiln.matrix import claims_from, load
+from torchkiln.matrix.tables import read_toml
 from torchkiln.matrix.templates import field_name
-from torchkiln.matrix.toml import read_toml
 from torchkiln.row import Claims, Row
 from torchkiln.wording import count, listed
 

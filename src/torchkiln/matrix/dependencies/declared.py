@@ -1,7 +1,9 @@
-"""What a project's files declare, whatever their format."""
+"""Defines what is collected from a project's dependency files, and the helpers that their readers share."""
 
 import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -214,3 +216,21 @@ def read_model(path: Path, model: type[_Model]) -> _Model:
         raise ConfigError(f"{path.name}: {quoted(key)} is missing or not valid.", "Correct it.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path.name} is not valid TOML: {error}", "Correct it, or restore it from git.") from None
+
+
+def hashes_of(hashes: Mapping[str, frozenset[str]], pin: str) -> frozenset[str] | None:
+    """Return a project's hashes for "name==version" or "name @ URL".
+
+    As in PEP 440, `==1.0` covers 1.0.0 and 1.0+local.
+    """
+    if pin in hashes:
+        return hashes[pin]
+    if "://" in pin:
+        address = pin.partition("#")[0]
+        return next((found for other, found in hashes.items() if other.partition("#")[0] == address), None)
+    name, _, version = pin.partition("==")
+    for other, found in hashes.items():
+        with suppress(ValueError):
+            if other.startswith(f"{name}==") and SpecifierSet(other[len(name) :]).contains(version, prereleases=True):
+                return found
+    return None

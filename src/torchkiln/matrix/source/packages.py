@@ -9,8 +9,7 @@ from torchkiln.compat.source_packages import needs_of
 from torchkiln.errors import ConfigError
 from torchkiln.matrix.dependencies import pyproject
 from torchkiln.matrix.dependencies.declared import Selection, split_marker
-from torchkiln.matrix.dependencies.merging import Merged, bound_by_project
-from torchkiln.matrix.dependencies.overrides import as_constraints
+from torchkiln.matrix.dependencies.merging import Merged, as_constraints, bound_by_project
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of, requirement
 from torchkiln.matrix.source.entries import SourceEntry

@@ -1,4 +1,4 @@
-"""Reads a uv.lock. `uv export` picks the pins, as only uv knows its forks, conflicts and workspaces."""
+"""Reads a project's own lock file: a uv.lock or a pylock.toml."""
 
 # pydantic copies a field's default.
 # ruff: noqa: RUF012
@@ -20,12 +20,13 @@ from torchkiln.matrix.dependencies.declared import (
     OWN_CODE,
     Declared,
     FileTable,
+    Selection,
     guess_name,
     pin_in,
     read_model,
     split_marker,
 )
-from torchkiln.matrix.dependencies.torch_pins import is_torch_build
+from torchkiln.matrix.dependencies.torch_pins import goes_with_torch, is_torch_build
 from torchkiln.matrix.requirements import name_of
 from torchkiln.wording import quoted
 
@@ -37,20 +38,20 @@ class _Named(FileTable):
     name: str
 
 
-class _Asked(_Named):
+class _UvRequirement(_Named):
     extras: list[str] = []
 
 
-class _Metadata(FileTable):
-    requires_dist: list[_Asked] = []
-    requires_dev: dict[str, list[_Asked]] = {}
+class _UvMetadata(FileTable):
+    requires_dist: list[_UvRequirement] = []
+    requires_dev: dict[str, list[_UvRequirement]] = {}
 
 
-class _File(FileTable):
+class _UvFile(FileTable):
     hash: str = ""
 
 
-class _Package(FileTable):
+class _UvPackage(FileTable):
     name: str
     version: str = ""
     source: dict[str, str]
@@ -58,9 +59,9 @@ class _Package(FileTable):
     dependencies: list[_Named] = []
     optional_dependencies: dict[str, list[_Named]] = {}
     dev_dependencies: dict[str, list[_Named]] = {}
-    metadata: _Metadata | None = None
-    sdist: _File | None = None
-    wheels: list[_File] = []
+    metadata: _UvMetadata | None = None
+    sdist: _UvFile | None = None
+    wheels: list[_UvFile] = []
 
     @property
     def is_own(self) -> bool:
@@ -77,11 +78,11 @@ class _Package(FileTable):
         return {each.name for entries in lists for each in entries}
 
 
-class _Lock(FileTable):
+class _UvLock(FileTable):
     version: int
     requires_python: str | None = None
     supported_markers: list[str] = []
-    package: list[_Package] = []
+    package: list[_UvPackage] = []
 
 
 def read_uv_lock(path: Path, declared: Declared) -> None:
@@ -160,9 +161,9 @@ def _choose_forked_pins(exported: list[str], declared: Declared) -> None:
             declared.locked[guess_name(line)] = line
 
 
-def _read_pins(path: Path, declared: Declared) -> _Lock:
+def _read_pins(path: Path, declared: Declared) -> _UvLock:
     """Parse the lock, and record the pins of all extras and groups. A package with several versions is only marked."""
-    lock = read_model(path, _Lock)
+    lock = read_model(path, _UvLock)
     versions: dict[str, set[str]] = {}
     for package in lock.package:
         declared.needs.setdefault(package.name, set()).update(package.needs)
@@ -171,7 +172,7 @@ def _read_pins(path: Path, declared: Declared) -> _Lock:
             not forks or any("extra" in fork or declared.selection.marker_applies(fork) for fork in forks)
         ):
             versions.setdefault(package.name, set()).add(package.version)
-            _note_origin(package, declared)
+            _note_uv_origin(package, declared)
         elif "url" in package.source and package.hashes:
             declared.hashes[f"{package.name} @ {package.source['url']}"] = package.hashes
     for name, found in versions.items():
@@ -182,7 +183,7 @@ def _read_pins(path: Path, declared: Declared) -> _Lock:
     return lock
 
 
-def _check_current(path: Path, own: list[_Package], now: Declared, declared: Declared) -> None:
+def _check_current(path: Path, own: list[_UvPackage], now: Declared, declared: Declared) -> None:
     """Raise ConfigError if the lock lacks something that pyproject.toml now requires."""
     exported = {name_of(line): pin_in(Requirement(line)) for line in declared.requirements}
     skipped = {*map(name_of, declared.overrides), *(package.name for package in own)}
@@ -199,7 +200,7 @@ def _check_current(path: Path, own: list[_Package], now: Declared, declared: Dec
             raise ConfigError(message, "Run `uv lock`.")
 
 
-def _note_origin(package: _Package, declared: Declared) -> None:
+def _note_uv_origin(package: _UvPackage, declared: Declared) -> None:
     """Record the package's index and hashes.
 
     That index may be a mirror, so any index with the same files is accepted.
@@ -228,3 +229,94 @@ def _export(path: Path, options: list[str]) -> list[str]:
         advice = "Check `extras` and `groups`, and that `uv lock` leaves the file as it is."
         raise ConfigError(f"uv cannot export {path.name}: {quoted(output)}.", advice)
     return [line for line in done.stdout.splitlines() if line.strip() and not line.startswith("#")]
+
+
+# packaging.pylock is not used: it refuses a file without a hash, which uv 0.9 writes for an index that lists none.
+class _PylockFile(FileTable):
+    name: str | None = None
+    url: str | None = None
+    path: str | None = None
+    hashes: dict[str, str] = {}
+
+
+class _PylockPackage(FileTable):
+    name: str
+    version: str | None = None
+    marker: str = ""
+    index: str = ""
+    vcs: _PylockFile | None = None
+    directory: _PylockFile | None = None
+    archive: _PylockFile | None = None
+    sdist: _PylockFile | None = None
+    wheels: list[_PylockFile] = []
+
+
+class _Pylock(FileTable):
+    lock_version: str
+    requires_python: str | None = None
+    environments: list[str] = []
+    extras: list[str] = []
+    dependency_groups: list[str] = []
+    default_groups: list[str] = []
+    packages: list[_PylockPackage] = []
+
+
+def read_pylock(path: Path, declared: Declared) -> None:
+    """Add the pins of a pylock.toml (PEP 751) that apply to the row. uv cannot resolve against such a file itself."""
+    lock, selection = read_model(path, _Pylock), declared.selection
+    if lock.lock_version.partition(".")[0] != "1":
+        raise ConfigError(f"{path.name} has lock-version {quoted(lock.lock_version)}.", "Upgrade torchkiln.")
+    selection.check_python(path, lock.requires_python)
+    selection.check_environments(path, lock.environments)
+    declared.is_project = True
+    declared.extras.update(map(canonicalize_name, lock.extras))
+    declared.groups.update(map(canonicalize_name, lock.dependency_groups))
+    groups = {*selection.groups, *map(canonicalize_name, lock.default_groups)}
+    chosen = {"extras": frozenset(selection.extras), "dependency_groups": frozenset(groups)}
+
+    for package in lock.packages:
+        name = canonicalize_name(package.name)
+        if not selection.marker_applies(package.marker, **chosen):
+            continue
+        if package.directory:
+            declared.left_out.append(f"{name} {OWN_CODE}")
+            continue
+        line = _pylock_requirement(name, package)
+        declared.require_if_applicable(path, line)
+        if package.archive and "sha256" in package.archive.hashes:
+            declared.hashes[line] = {package.archive.hashes["sha256"].lower()}
+        elif not (package.vcs or package.archive):
+            _note_pylock_origin(path, line, package, declared)
+
+
+def _note_pylock_origin(path: Path, pin: str, package: _PylockPackage, declared: Declared) -> None:
+    name, files = canonicalize_name(package.name), [*package.wheels, *filter(None, [package.sdist])]
+    if any(is_torch_build(name, url or "") for url in [package.index, *(file.url for file in files)]):
+        return
+    if package.index:
+        declared.origins[name] = package.index
+    if hashes := {file.hashes["sha256"].lower() for file in files if "sha256" in file.hashes}:
+        # `pip lock` records only the wheel for the machine that it ran on.
+        if package.sdist or any(_runs_on(declared.selection, file) for file in package.wheels):
+            declared.hashes[pin] = hashes
+        elif not goes_with_torch(name):
+            declared.other_hashes[pin] = hashes
+    elif files and not goes_with_torch(name) and name not in declared.selection.leave_out:
+        if not package.index:
+            advice = f'Lock it again, or set leave_out = ["{name}"] and give its wheel\'s URL in `packages`.'
+            raise ConfigError(f"{path.name} has neither a SHA-256 hash nor an index for {name}.", advice)
+        declared.indexes.setdefault(package.index, f"{path.name} takes {name} from it, with no hash")
+
+
+def _runs_on(selection: Selection, wheel: _PylockFile) -> bool:
+    tag, machine = "cp" + "".join(selection.python.split(".")[:2]), selection.architecture.uname
+    suitable = rf"-none-any\.whl|-(abi3|none|{tag}m?)-manylinux[^/]*{machine}"
+    return bool(re.search(suitable, wheel.name or wheel.url or wheel.path or ""))
+
+
+def _pylock_requirement(name: str, package: _PylockPackage) -> str:
+    if package.vcs:
+        return f"{name} @ git+{package.vcs.url or package.vcs.path}"
+    if package.archive:
+        return f"{name} @ {package.archive.url or f'file:{package.archive.path}'}"
+    return f"{name}=={package.version}" if package.version else name
