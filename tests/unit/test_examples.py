@@ -10,8 +10,8 @@ from support.sandbox import ROOT
 from support.sources import source, write_source
 from torchkiln.build.spec import build_spec
 from torchkiln.lock.file import current_lock
-from torchkiln.lock.source.folders import source_files
 from torchkiln.matrix import load
+from torchkiln.source_packages.fetching import source_files
 
 EXAMPLES = ROOT / "examples"
 

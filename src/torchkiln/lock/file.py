@@ -15,10 +15,10 @@ from torchkiln.errors import ConfigError
 from torchkiln.fingerprint import digest
 from torchkiln.lock.fitness import unfit_pins
 from torchkiln.lock.request import OTHER_LISTS, Request
-from torchkiln.lock.source.folders import content_hash
 from torchkiln.matrix.dependencies.declared import hashes_of, is_torch_index
 from torchkiln.matrix.suite import TEST_PINS_LINE
 from torchkiln.row import Row, SourcePackage
+from torchkiln.source_packages.fetching import content_hash
 from torchkiln.target import AMD64
 
 FORMAT = 1

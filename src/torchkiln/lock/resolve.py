@@ -14,11 +14,11 @@ from torchkiln.lock.file import Lock, lock_path, parse_lock, read_lock, request_
 from torchkiln.lock.index import open_index
 from torchkiln.lock.network import host_network
 from torchkiln.lock.resolver import Resolver
-from torchkiln.lock.source.reading import run_time_requirements
-from torchkiln.lock.source.resolve import find_sources, lock_source, with_sources_of
 from torchkiln.lock.sources import check_indexes, with_located_pins
 from torchkiln.lock.uv import Conflict, run_uv
 from torchkiln.row import Row
+from torchkiln.source_packages.locking import find_sources, lock_source, with_sources_of
+from torchkiln.source_packages.reading import run_time_requirements
 from torchkiln.wording import listed
 
 

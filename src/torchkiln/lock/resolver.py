@@ -18,7 +18,6 @@ from torchkiln.lock.file import Lock, Pin, toolkit_wheels
 from torchkiln.lock.fitness import TORCH_WAIVER, fitting_releases, unfit_pins
 from torchkiln.lock.index import Index
 from torchkiln.lock.network import Network
-from torchkiln.lock.source.near_misses import refuse_extensions
 from torchkiln.lock.sources import allowed_files, wrong_files_error
 from torchkiln.lock.uv import Conflict
 from torchkiln.matrix.dependencies.declared import NEVER, hashes_of
@@ -27,6 +26,7 @@ from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of
 from torchkiln.parallel import parallel_map
 from torchkiln.row import Row
+from torchkiln.source_packages.reading import refuse_extensions
 
 # These have a separate build for each CUDA version, so a row must take them all from the same index.
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio")

@@ -16,13 +16,6 @@ from torchkiln.matrix.dependencies.torch_pins import TorchPins
 from torchkiln.matrix.expansion import Point
 from torchkiln.matrix.project import Project
 from torchkiln.matrix.schema import Single
-from torchkiln.matrix.source.packages import (
-    check_target,
-    named_by,
-    refuse_wheels_of,
-    source_package,
-    with_source_packages,
-)
 from torchkiln.matrix.tables import ParsedTable
 from torchkiln.matrix.templates import tag_safe
 from torchkiln.oci import references
@@ -39,6 +32,13 @@ from torchkiln.row import (
     Suite,
 )
 from torchkiln.runners.table import RUNNERS
+from torchkiln.source_packages.entries import (
+    check_target,
+    named_by,
+    refuse_wheels_of,
+    source_package,
+    with_source_packages,
+)
 from torchkiln.target import AMD64, Target
 from torchkiln.wording import listed
 

@@ -19,10 +19,10 @@ from pydantic_core import core_schema
 
 from torchkiln.errors import ConfigError
 from torchkiln.matrix import ids, platforms, requirements, templates, values
-from torchkiln.matrix.source.entries import SourceEntry, source_entry
 from torchkiln.oci import references
 from torchkiln.row import HOSTED_RUNNER, Flavor, Signing, Slurm, User
 from torchkiln.runners.table import DEFAULT_RUNNER, RUNNERS
+from torchkiln.source_packages.entries import SourceEntry, source_entry
 from torchkiln.wording import quoted
 
 MAX_ENTRIES = 1000  # in a table, or in a list that is not an axis; with the limit on rows, it bounds the work

@@ -8,8 +8,8 @@ import pytest
 from torchkiln.build.inside.compile import COMMAND, KILLED, cxx20_env, job_count
 from torchkiln.build.source.compiler import Counting
 from torchkiln.build.source.failures import compile_failure
-from torchkiln.compat.source_packages import needs_of
 from torchkiln.progress import Step
+from torchkiln.source_packages.known_packages import needs_of
 
 AROUND = """\
   [1/2] nvcc -c a.cu

@@ -14,8 +14,7 @@ from torchkiln.build.spec import build_spec
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import current_lock, parse_lock
 from torchkiln.lock.resolve import write_lock
-from torchkiln.lock.source.folders import content_hash, untracked_files
-from torchkiln.lock.source.repositories import check_out
+from torchkiln.source_packages.fetching import check_out, content_hash, untracked_files
 
 NEEDS_TORCH = {"setup.py": "import torch\nsetup(name='ext', install_requires=read())", "requirements.txt": "einops\n"}
 

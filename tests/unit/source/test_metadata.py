@@ -3,7 +3,7 @@
 import pytest
 
 from torchkiln.compat.torch_extra import requirements_on_linux
-from torchkiln.matrix.source.metadata import Tree, read_metadata
+from torchkiln.source_packages.metadata import Tree, read_metadata
 
 OLD = "Metadata-Version: 2.1\nName: a\n"
 

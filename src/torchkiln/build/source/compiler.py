@@ -21,7 +21,6 @@ from torchkiln.build.source.fetching import fetch_source
 from torchkiln.build.source.spec import NVIDIA_DEVEL, WheelSpec, compile_base
 from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.build.store import Store
-from torchkiln.compat.source_packages import needs_of
 from torchkiln.engine import buildx
 from torchkiln.engine.client import Engine
 from torchkiln.engine.emulation import require_builder_runs
@@ -31,12 +30,13 @@ from torchkiln.files import state_dir, write_atomically
 from torchkiln.layers.settings import engine_makes_layers
 from torchkiln.lock.file import Lock, toolkit_wheels
 from torchkiln.lock.network import host_network
-from torchkiln.lock.source.reading import check_name
 from torchkiln.masking import mask
 from torchkiln.matrix.requirements import plain_name
 from torchkiln.progress import Step
 from torchkiln.retry import retrying
 from torchkiln.row import Row, Startup
+from torchkiln.source_packages.known_packages import needs_of
+from torchkiln.source_packages.reading import check_name
 from torchkiln.wording import count, size_text
 
 TOOLKIT_ADVICE = "Set `toolkit` to an image that has CUDA {cuda}'s nvcc in /usr/local/cuda."

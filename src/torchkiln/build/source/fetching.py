@@ -9,8 +9,7 @@ from torchkiln.errors import MachineError
 from torchkiln.layers.download import Downloader, Link, NotDownloaded
 from torchkiln.lock.file import Pin
 from torchkiln.lock.network import Network
-from torchkiln.lock.source.folders import copy_folder
-from torchkiln.lock.source.repositories import check_out
+from torchkiln.source_packages.fetching import check_out, copy_folder
 
 
 def fetch_source(wheel: WheelSpec, network: Network, target: Path, scratch: Path) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchkiln import compat
-from torchkiln.compat.source_packages import is_known, needs_of
 from torchkiln.fingerprint import digest
 from torchkiln.lock.file import Lock, Pin, Source
 from torchkiln.row import Row, SourcePackage
+from torchkiln.source_packages.known_packages import is_known, needs_of
 
 FORMAT = 1  # part of every key. Raise it when the same source is to give another wheel.
 KEY_LENGTH = 32

@@ -12,9 +12,9 @@ from torchkiln.build.source.spec import WheelSpec
 from torchkiln.build.spec import BuildSpec
 from torchkiln.errors import ConfigError
 from torchkiln.layers.members import ZIP_ERRORS
-from torchkiln.lock.source.reading import applying
 from torchkiln.matrix.requirements import name_of
-from torchkiln.matrix.source.entries import entry_line
+from torchkiln.source_packages.entries import entry_line
+from torchkiln.source_packages.reading import applying
 from torchkiln.wording import listed
 
 STAMP = "torchkiln.json"  # in its .dist-info, for the gate

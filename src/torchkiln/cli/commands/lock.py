@@ -12,9 +12,9 @@ from torchkiln.errors import ConfigError, KilnError
 from torchkiln.lock.audit import audited_lock
 from torchkiln.lock.file import Move, lock_path, missing_lock, moves, read_lock
 from torchkiln.lock.resolve import newest_torch, write_lock
-from torchkiln.lock.source.folders import untracked_files
 from torchkiln.pipeline.results import exit_code
 from torchkiln.row import Row
+from torchkiln.source_packages.fetching import untracked_files
 from torchkiln.wording import count
 
 

@@ -1,33 +1,32 @@
-"""Finds each source package's files, and what they say that it needs."""
+"""Reads each source package's files, and works out what it needs to build and to run in a row."""
 
+import json
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln import compat
-from torchkiln.compat.source_packages import needs_of
 from torchkiln.compat.torch_extra import requirements_on_linux
-from torchkiln.errors import ConfigError
+from torchkiln.errors import ConfigError, KilnError
 from torchkiln.lock.file import toolkit_wheels
 from torchkiln.lock.index import Index
-from torchkiln.lock.source.archives import read_archive
-from torchkiln.lock.source.folders import content_hash, source_files
-from torchkiln.lock.source.repositories import check_out
 from torchkiln.matrix.dependencies import pyproject
 from torchkiln.matrix.dependencies.declared import Selection, guess_name
 from torchkiln.matrix.dependencies.merging import bound_by_project
 from torchkiln.matrix.requirements import name_of, requirement
-from torchkiln.matrix.source.entries import entry_line
-from torchkiln.matrix.source.metadata import BUILD_FILES, Metadata, Tree, read_metadata
-from torchkiln.matrix.source.packages import check_target
 from torchkiln.row import ProjectIndex, Row, SourcePackage
+from torchkiln.source_packages.entries import ARCHIVES, check_target, entry_line
+from torchkiln.source_packages.fetching import check_out, content_hash, read_archive, source_files
+from torchkiln.source_packages.known_packages import needs_of
+from torchkiln.source_packages.metadata import BUILD_FILES, Metadata, Tree, read_metadata
 from torchkiln.wording import quoted
 
 
@@ -167,3 +166,27 @@ def _lockable(package: SourcePackage, needed: Iterable[Requirement], key: str) -
             advice = f"Name a release of {each.name} in the entry's `{key}`, or add it to source_packages."
             raise ConfigError(f"{package.name} needs {quoted(str(each))}, which cannot be locked.", advice) from None
     return lines
+
+
+def refuse_extensions(row: Row, index: Index, releases: Iterable[Mapping[str, Any]]) -> None:
+    """Raise ConfigError for a release that has no wheel and needs torch to build, as it belongs in `source_packages`.
+
+    `releases` are package entries in pylock.toml form.
+    """
+    for release in releases:
+        name, file = release["name"], release.get("sdist") or release.get("archive")
+        if release.get("wheels") or not file or not urlsplit(file.get("url", "")).path.endswith(ARCHIVES):
+            continue
+        if _needs_torch(name, index, file):
+            asked = next((line for line in row.packages if name_of(line) == name), name)
+            raise ConfigError(
+                f"{name} has no wheel for this row, and needs torch to build.",
+                f"Have it compiled against the row's torch: source_packages = [{json.dumps(asked)}]",
+            )
+
+
+def _needs_torch(name: str, index: Index, file: Mapping[str, Any]) -> bool:
+    try:
+        return read_metadata(download_tree(name, index, file)[1]).needs_torch_to_build
+    except KilnError:  # the build may still succeed, and otherwise reports why not
+        return False

@@ -47,5 +47,5 @@ def is_known(package: str) -> bool:
 
 @cache
 def _known() -> dict[str, BuildNeeds]:
-    text = (resources.files(__package__) / "source_packages.toml").read_text(encoding="utf-8")
+    text = (resources.files(__package__) / "known_packages.toml").read_text(encoding="utf-8")
     return {name: BuildNeeds(**facts) for name, facts in tomli.loads(text).items()}

@@ -1,4 +1,7 @@
-"""The source packages' part of a lock: which source each is, and the pins that it is compiled with."""
+"""Locks each source package, with the pins that it is compiled with.
+
+An sdist is locked by its hash, a repository by its commit, and a folder by its content.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,13 +13,13 @@ from torchkiln.lock.file import Lock, Pin, Source, toolkit_wheels
 from torchkiln.lock.index import Index
 from torchkiln.lock.network import Network, place_of
 from torchkiln.lock.resolver import Resolver
-from torchkiln.lock.source import reading
-from torchkiln.lock.source.reading import FetchedSource
 from torchkiln.lock.sources import allowed_files, wrong_files_error
 from torchkiln.masking import add_index_secrets
 from torchkiln.matrix.dependencies.declared import is_pypi, is_pytorch_org
 from torchkiln.matrix.requirements import name_of
 from torchkiln.row import SourcePackage
+from torchkiln.source_packages import reading
+from torchkiln.source_packages.reading import FetchedSource
 from torchkiln.wording import quoted
 
 # Every source build has these. They do not affect the code in a wheel, so upgrading one recompiles nothing.
