@@ -1,25 +1,30 @@
-"""A lock: the exact packages of a row, in pip's requirements format, with no index in it."""
+"""Reads and formats a lock: the exact packages of a row, in pip's requirements format, with no index in it."""
 
 import errno
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel, Field, ValidationError
+from packaging.version import Version
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from torchkiln import compat
+from torchkiln.compat.torch_extra import requirements_on_linux
 from torchkiln.errors import ConfigError
 from torchkiln.fingerprint import digest
 from torchkiln.lock.fitness import unfit_pins
-from torchkiln.lock.request import OTHER_LISTS, Request
 from torchkiln.matrix.dependencies.declared import hashes_of, is_torch_index
+from torchkiln.matrix.requirements import MAX_LENGTH, name_of
 from torchkiln.matrix.suite import TEST_PINS_LINE
 from torchkiln.row import Row, SourcePackage
 from torchkiln.source_packages.fetching import content_hash
-from torchkiln.target import AMD64
+from torchkiln.target import AMD64, ARCHITECTURES, NO_CUDA, Architecture
+from torchkiln.wording import quoted
 
 FORMAT = 1
 INDEXES = "indexes"  # a key of the header, which a lock that was written without it may lack
@@ -33,6 +38,13 @@ PIN_LINES = re.compile(
     r"(?P<hashes>(?: \\\n +--hash=sha256:[0-9a-f]{64})+)"
     r"(?:\n +# (?P<size>[0-9]{1,30}) bytes(?:, from the torch index, (?P<variant>\w+))?)?(?:\n|\Z)"
 )
+
+# Markers that cannot be evaluated from the header, which lacks Python's patch number and uv's other assumptions.
+_UNKNOWN_MARKER = re.compile(r"python_full_version|implementation_version|platform_release|platform_version|extra")
+# Fields of `Dependencies`. A header has each only if it is not empty.
+OTHER_LISTS = ("constraints", "overrides", "preferred", "test_packages", "test_preferred")
+# In bytes. A torch wheel that bundles CUDA's libraries has over 2 GB, and one for the CPU about 100 MB.
+_SMALLEST_WITH_CUDA = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,70 @@ class Move:
     name: str
     old: str | None
     new: str | None
+
+
+class Request(BaseModel):
+    """Describes what a lock's header says that its row asked for, and checks that the lock's pins provide it."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    cuda: str = Field(pattern=r"^(cpu|[0-9]{1,2}\.[0-9]{1,3})$")
+    torch: str = Field(pattern=r"^[0-9][0-9a-z.]{0,60}$")
+    python: str = Field(pattern=r"^[0-9]\.[0-9]{1,3}$")
+    flavor: str
+    packages: list[Annotated[str, Field(max_length=MAX_LENGTH)]]
+    overrides: list[Annotated[str, Field(max_length=MAX_LENGTH)]] = []
+    source_packages: dict[str, dict[str, str | list[str]]] = {}
+    platform: Literal["linux/amd64", "linux/arm64"] = "linux/amd64"
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.platform]
+
+    def check_packages(self, versions: Mapping[str, str]) -> None:
+        """Raise ConfigError unless each requested package has a matching pin.
+
+        `versions` has each pin's version or URL.
+        """
+        wanted = requirements_on_linux(
+            [f"torch=={self.torch}", *self.packages], self.python, architecture=self.architecture
+        )
+        urls = {(name_of(each), word) for each in self.packages for word in re.findall(r"https?://\S+", each)}
+        overridden = set(map(name_of, self.overrides))
+        if "torch" not in versions:
+            raise ConfigError("is cut off, or has lost a pin: it has no torch.")
+        for each in wanted:
+            name = canonicalize_name(each.name)
+            if name in overridden or _UNKNOWN_MARKER.search(str(each.marker)):
+                continue
+            if name not in versions:
+                raise ConfigError(f"is cut off, or has lost a pin: it has no {name}.")
+            if (name, versions[name]) not in urls and not _allows(each, versions[name]):
+                raise ConfigError(f"has {name} {quoted(versions[name])}, and is for {quoted(str(each))}.")
+
+    def check_build(self, version: str, variant: str | None) -> None:
+        """Raise ConfigError if the pinned torch is for another CUDA.
+
+        `variant` is its folder in the torch index, if any.
+        """
+        if "://" in version:
+            return
+        builds = {*re.findall(r"\+(cpu|cu[0-9]+)", version), *filter(None, [variant])}
+        release = compat.release(self.torch, self.architecture)
+        if not builds and release and release.pypi_cuda:
+            builds = {compat.variant(release.pypi_cuda)}
+        if others := builds - {compat.variant(self.cuda)}:
+            raise ConfigError(f"has torch's build for {min(others)}, and is for {compat.variant(self.cuda)}.")
+
+    def check_has_cuda(self, version: str, size: int, names: Collection[str]) -> None:
+        """Raise ConfigError if a CUDA row on arm64 pins a CPU-only torch.
+
+        PyTorch's index also lists the CPU's aarch64 wheels in its CUDA folders, under names that do not show it.
+        """
+        if self.architecture == AMD64 or self.cuda == NO_CUDA or "://" in version or "+cu" in version:
+            return
+        if size < _SMALLEST_WITH_CUDA and not any(name.startswith("nvidia-cudnn") for name in names):
+            raise ConfigError(f"has torch's {self.architecture.uname} build for the CPU, and is for CUDA {self.cuda}.")
 
 
 def lock_path(row: Row) -> Path:
@@ -311,3 +387,10 @@ def _versions(lock: Lock) -> dict[str, str]:
     versions = {pin.name: pin.version for source in lock.sources for pin in source.own_pins}
     versions |= {source.name: source.version or source.hash[:12] for source in lock.sources}
     return versions | {pin.name: pin.version for pin in lock.pins + lock.test_pins}
+
+
+def _allows(requirement: Requirement, version: str) -> bool:
+    try:
+        return not requirement.url and requirement.specifier.contains(Version(version), prereleases=True)
+    except ValueError:
+        return False

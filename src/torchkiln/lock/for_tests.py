@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.errors import ConfigError
-from torchkiln.lock.compiling import GLIBCS, target_options
 from torchkiln.lock.file import Pin, current_lock, missing_lock
 from torchkiln.lock.index import open_index
 from torchkiln.lock.network import Network, host_network
-from torchkiln.lock.uv import run_uv
+from torchkiln.lock.uv import GLIBCS, run_uv, target_options
 from torchkiln.row import Row, SuiteFile
 
 # Matches the first lines of a script that uv installs: this machine's Python, or an sh wrapper for a long path.

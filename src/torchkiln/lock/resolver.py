@@ -1,4 +1,7 @@
-"""Chooses a row's releases and their files, through uv."""
+"""Chooses a row's releases and their files through uv.
+
+It also keeps a package from a project's own index from being mistaken for a public one of the same name.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,23 +16,25 @@ from packaging.utils import canonicalize_name
 from torchkiln import compat
 from torchkiln.compat.torch_extra import unmet_floor
 from torchkiln.errors import ConfigError
-from torchkiln.lock.compiling import PipCompile, newest_patch, package_name
 from torchkiln.lock.file import Lock, Pin, toolkit_wheels
 from torchkiln.lock.fitness import TORCH_WAIVER, fitting_releases, unfit_pins
-from torchkiln.lock.index import Index
-from torchkiln.lock.network import Network
-from torchkiln.lock.sources import allowed_files, wrong_files_error
-from torchkiln.lock.uv import Conflict
+from torchkiln.lock.index import Index, NotDownloaded
+from torchkiln.lock.network import Network, is_valid_url, place_of
+from torchkiln.lock.uv import LEAVE_OUT_ADVICE, Conflict, PipCompile, newest_patch, package_name
+from torchkiln.masking import add_index_secrets
 from torchkiln.matrix.dependencies.declared import NEVER, hashes_of
 from torchkiln.matrix.dependencies.merging import as_constraints
 from torchkiln.matrix.dependencies.torch_pins import goes_with_torch
 from torchkiln.matrix.requirements import name_of
 from torchkiln.parallel import parallel_map
-from torchkiln.row import Row
+from torchkiln.row import Dependencies, Row
 from torchkiln.source_packages.reading import refuse_extensions
+from torchkiln.wording import quoted
 
 # These have a separate build for each CUDA version, so a row must take them all from the same index.
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
+
+_INDEX_HINT = "Set UV_INDEX to that index, or name it under [[index]] in a uv.toml beside versions.toml."
 
 
 def _variant(row: Row) -> str | None:
@@ -296,3 +301,53 @@ def _by_name(requirements: Iterable[str]) -> dict[str, str]:
 
 def _versions_in(pins: Iterable[str]) -> Mapping[str, str]:
     return {name: Requirement(line).url or line.partition("==")[2] for name, line in _by_name(pins).items()}
+
+
+def check_indexes(asked: Dependencies, network: Network) -> None:
+    """Refuse a row that needs an index which neither this machine's settings nor the project's declare."""
+    known = [network.index or "", *network.extra_indexes, *network.sources.values()]
+    known += [index.url for index in [*asked.project_indexes, *asked.sources.values()] if not index.is_flat]
+    flat = {index.url for index in asked.project_indexes if index.is_flat}
+    for url, why in asked.indexes.items():
+        add_index_secrets(url)
+        if not is_valid_url(url):
+            raise ConfigError(f"The index {quoted(url)} is not an http or https URL, and {why}.", LEAVE_OUT_ADVICE)
+        if url in flat:
+            raise ConfigError(f"The index {quoted(url)} is a flat list of files, and {why}.", LEAVE_OUT_ADVICE)
+        if place_of(url) not in map(place_of, known):
+            raise ConfigError(f"The index {quoted(url)} is not in this machine's settings, and {why}.", _INDEX_HINT)
+
+
+def with_located_pins(asked: Dependencies, network: Network, index: Index) -> Network:
+    """Bind each package of a project's lock to the first of this machine's indexes that has one of its files."""
+    pins = {**(asked.hashes if network.extra_indexes else {}), **asked.other_hashes}
+    unbound = [pin for pin in pins if "://" not in pin and pin.partition("==")[0] not in network.sources]
+
+    def locate(pin: str) -> tuple[str, str | None]:
+        name, _, version = pin.partition("==")
+        for url in index.indexes_for(name):
+            with suppress(NotDownloaded):  # uv reports an index that is down, if the row needs it
+                if index.has_file(index.links(url, name), version, pins[pin]):
+                    return name, url
+        return name, None
+
+    located = {name: url for name, url in parallel_map(locate, unbound) if url}
+    return replace(network, sources={**located, **network.sources})
+
+
+def allowed_files(asked: Dependencies, network: Network, pin: Pin, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return the sizes, by hash, of a pin's files that the project's lock allows.
+
+    With no such lock, all are allowed.
+    """
+    hashes = None if pin.variant else hashes_of(asked.hashes, pin.requirement)
+    if hashes is None and hashes_of(asked.other_hashes, pin.requirement) and pin.name not in network.sources:
+        return {}
+    return {digest: size for digest, size in sizes.items() if hashes is None or digest in hashes}
+
+
+def wrong_files_error(pin: Pin) -> ConfigError:
+    """Return the error for a pin whose files on the index are not the ones in the project's lock."""
+    message = f"This machine's index has other files for {pin.requirement} than the project's lock does."
+    advice = f"It may be another package of that name. Find the index that the lock used. {_INDEX_HINT}"
+    return ConfigError(message, advice)

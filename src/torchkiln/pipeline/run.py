@@ -14,9 +14,8 @@ from torchkiln.build.image_locks import turn
 from torchkiln.build.spec import BuildSpec, build_spec
 from torchkiln.engine.leftovers import remove_leftovers
 from torchkiln.errors import ImageError, KilnError, MachineError, as_kiln_error, file_errors
-from torchkiln.lock.audit import audited_lock
 from torchkiln.lock.file import current_lock, missing_lock
-from torchkiln.lock.resolve import write_lock
+from torchkiln.lock.resolve import audited_lock, write_lock
 from torchkiln.pipeline.checkout import checkouts_of
 from torchkiln.pipeline.decide import STALE_LOCK, Observation, Plan, cpu_tested_image, decide
 from torchkiln.pipeline.execute import Execution

@@ -12,8 +12,7 @@ from torchkiln.errors import ConfigError
 from torchkiln.lock.file import Lock, Pin, Source, toolkit_wheels
 from torchkiln.lock.index import Index
 from torchkiln.lock.network import Network, place_of
-from torchkiln.lock.resolver import Resolver
-from torchkiln.lock.sources import allowed_files, wrong_files_error
+from torchkiln.lock.resolver import Resolver, allowed_files, wrong_files_error
 from torchkiln.masking import add_index_secrets
 from torchkiln.matrix.dependencies.declared import is_pypi, is_pytorch_org
 from torchkiln.matrix.requirements import name_of

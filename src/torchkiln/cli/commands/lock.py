@@ -9,9 +9,8 @@ from torchkiln.cli.documents import error_document
 from torchkiln.cli.terminal import Terminal
 from torchkiln.cli.text import markdown, markdown_error, markdown_table
 from torchkiln.errors import ConfigError, KilnError
-from torchkiln.lock.audit import audited_lock
 from torchkiln.lock.file import Move, lock_path, missing_lock, moves, read_lock
-from torchkiln.lock.resolve import newest_torch, write_lock
+from torchkiln.lock.resolve import audited_lock, newest_torch, write_lock
 from torchkiln.pipeline.results import exit_code
 from torchkiln.row import Row
 from torchkiln.source_packages.fetching import untracked_files
