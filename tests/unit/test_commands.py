@@ -7,7 +7,7 @@ import tomli
 
 from support.project import Project
 from support.sandbox import ROOT
-from torchkiln.cli.text import markdown, printable, workflow_command
+from torchkiln.cli.terminal import markdown, printable, workflow_command
 
 ROW = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'
 NO_ENGINE = {"DOCKER_HOST": "unix:///nowhere.sock"}

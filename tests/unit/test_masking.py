@@ -16,8 +16,7 @@ from support.index import only_index, small_index
 from support.project import Project
 from support.registries import serving
 from torchkiln import load, masking
-from torchkiln.cli.guard import guarded
-from torchkiln.cli.known_secrets import add_row_secrets
+from torchkiln.cli.guard import add_row_secrets, guarded
 from torchkiln.errors import MachineError
 
 ROW = '[[matrix]]\ncuda = "11.7"\ntorch = "2.0.0"\n'

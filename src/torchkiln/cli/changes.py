@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown, markdown_table
+from torchkiln.cli.terminal import Terminal, markdown, markdown_table
 from torchkiln.lock.file import Move
 from torchkiln.oci.manifest import short_digest
 from torchkiln.pipeline.differences import Difference

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from torchkiln.cli.documents import Document, error_document
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown_error
+from torchkiln.cli.terminal import Terminal, markdown_error
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.pipeline.results import exit_code
 from torchkiln.pipeline.services import Services

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from torchkiln.cli.documents import error_document
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown_error
+from torchkiln.cli.terminal import Terminal, markdown_error
 from torchkiln.errors import Interrupted, KilnError, as_kiln_error, file_errors
 
 

@@ -7,8 +7,7 @@ from typing import NoReturn
 
 import nox
 
-from torchkiln.cli.guard import guarded
-from torchkiln.cli.known_secrets import add_row_secrets
+from torchkiln.cli.guard import add_row_secrets, guarded
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import INTERRUPTED, Bug, ConfigError
 from torchkiln.matrix import load, session_of

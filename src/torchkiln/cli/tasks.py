@@ -15,8 +15,7 @@ from invoke import Collection, Context, Task
 from invoke.exceptions import Exit
 
 from torchkiln.cli.flags import HELP, NEVER_EMPTY, REPEATABLE
-from torchkiln.cli.guard import guarded
-from torchkiln.cli.known_secrets import add_row_secrets
+from torchkiln.cli.guard import add_row_secrets, guarded
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import INTERRUPTED, ConfigError
 from torchkiln.matrix import load, select
@@ -240,7 +239,7 @@ def scan(
     json: bool = False,
 ) -> None:
     """Run grype or trivy on the SBOM of each row's image."""
-    from torchkiln.cli.commands.scan import scan_rows
+    from torchkiln.cli.commands.sbom import scan_rows
 
     run = partial(scan_rows, scanner=scanner, fail_on=fail_on, only_fixed=only_fixed, image=digest)
     _do(lambda terminal: run(terminal, *_matrix(file, only)), json)

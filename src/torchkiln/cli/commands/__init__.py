@@ -1,1 +1,1 @@
-"""Implements the tasks, with a module for each. `cli/tasks.py` imports one only when its task runs."""
+"""Implements the tasks. `cli/tasks.py` imports each module only when its task runs."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchkiln import compat
-from torchkiln.cli.known_secrets import add_row_secrets
+from torchkiln.cli.guard import add_row_secrets
 from torchkiln.cli.terminal import Terminal
 from torchkiln.errors import ConfigError
 from torchkiln.files import read_bytes, read_text, write_atomically

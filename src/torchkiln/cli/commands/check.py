@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass
 from torchkiln import compat
 from torchkiln.cli.documents import error_document
 from torchkiln.cli.steps import ShownProgress
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown, markdown_error
+from torchkiln.cli.terminal import Terminal, markdown, markdown_error
 from torchkiln.errors import ConfigError, ImageError
 from torchkiln.gate.gate import Verdict, run_gate
 from torchkiln.matrix import values

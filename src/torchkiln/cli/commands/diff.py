@@ -6,8 +6,7 @@ from functools import partial
 from torchkiln.cli.changes import markdown_difference, say_difference
 from torchkiln.cli.documents import changes_document
 from torchkiln.cli.each_row import ask_each, histories_of, report_errors, require_one
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown
+from torchkiln.cli.terminal import Terminal, markdown
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
 from torchkiln.upkeep.queries import difference_in

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 from packaging.version import Version
 
 from torchkiln.cli.documents import error_document
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown, markdown_error, markdown_table
+from torchkiln.cli.terminal import Terminal, markdown, markdown_error, markdown_table
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.lock.file import Move, lock_path, missing_lock, moves, read_lock
 from torchkiln.lock.resolve import audited_lock, newest_torch, write_lock

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from torchkiln.cli.changes import headline_items, say_headline
 from torchkiln.cli.documents import result_document
 from torchkiln.cli.steps import ShownProgress
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown, markdown_error, markdown_table
+from torchkiln.cli.terminal import Terminal, markdown, markdown_error, markdown_table
 from torchkiln.engine.containers import SHARED_MEMORY
 from torchkiln.errors import Bug, Interrupted
 from torchkiln.pipeline import run as pipeline

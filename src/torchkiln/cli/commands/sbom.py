@@ -1,18 +1,23 @@
-"""`sbom`, and `status --package`."""
+"""Implements the tasks that read SBOMs: `sbom`, `scan` and `status --package`."""
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from torchkiln.cli.documents import Document
-from torchkiln.cli.each_row import ask_each, histories_of, report_errors, require_one
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown_table
+from torchkiln.cli.each_row import Answer, ask_each, histories_of, report_errors, require_one
+from torchkiln.cli.terminal import Terminal, markdown, markdown_table
+from torchkiln.errors import ConfigError, ImageError
 from torchkiln.oci.manifest import short_digest
 from torchkiln.row import Row
-from torchkiln.upkeep.queries import PackageMatches, find_package, package_pattern, sbom_in
-from torchkiln.wording import count
+from torchkiln.sbom.scanners import LEVELS, Remedy, Vulnerability, find_scanner
+from torchkiln.upkeep.queries import PackageMatches, Scanned, find_package, package_pattern, sbom_in, scan_in
+from torchkiln.wording import count, listed, quoted
 
-HEADER = ("Row", "Digest", "State", "Package", "Version", "Tags")
+PACKAGE_HEADER = ("Row", "Digest", "State", "Package", "Version", "Tags")
+
+SCAN_HEADER = ("Severity", "Id", "Package", "Version", "Fixed in", "Fix")
+MOST_IN_SUMMARY = 50  # for each row: GitHub drops a summary of over 1 MB
 
 
 def show_sbom(every_row: Sequence[Row], rows: Sequence[Row], image: str) -> int:
@@ -35,16 +40,16 @@ def show_package_search(
     ]
     unknown = [f"{row.id} {short_digest(each.digest)}" for row, each in images if each.packages is None]
     if as_markdown:
-        terminal.raw(markdown_table(HEADER, lines))
+        terminal.raw(markdown_table(PACKAGE_HEADER, lines))
     elif lines and not terminal.json:
-        terminal.table(HEADER, lines)
+        terminal.table(PACKAGE_HEADER, lines)
     elif not lines:
         terminal.say(f"Searched {count(len(images) - len(unknown), 'image')}, and none contains {package.strip()}.")
     if unknown:
         terminal.say((f"! Not searched, for lack of an SBOM: {', '.join(unknown)}.", "yellow"), to_errors=True)
     documents = [
         answer.document(
-            images=[_document(each) for each in answer.value or () if each.packages],
+            images=[_image_document(each) for each in answer.value or () if each.packages],
             without_sbom=[each.digest for each in answer.value or () if each.packages is None],
         )
         for answer in answers
@@ -57,6 +62,76 @@ def _state(image: PackageMatches) -> str:
     return "current" if image.is_current else "earlier"
 
 
-def _document(image: PackageMatches) -> Document:
+def _image_document(image: PackageMatches) -> Document:
     packages = [{"name": each.name, "version": each.version, "type": each.kind} for each in image.packages or ()]
     return {"digest": image.digest, "state": _state(image), "tags": list(image.tags), "packages": packages}
+
+
+def scan_rows(
+    terminal: Terminal,
+    every_row: Sequence[Row],
+    rows: Sequence[Row],
+    *,
+    scanner: str,
+    fail_on: str,
+    only_fixed: bool,
+    image: str,
+) -> int:
+    level = fail_on.strip().lower()
+    if fail_on and level not in LEVELS[1:]:
+        raise ConfigError(f"--fail-on is {quoted(fail_on)}.", f"Give {listed(LEVELS[1:], 'or')}.")
+    if image:
+        require_one(rows, "--digest")
+    scanner = find_scanner(scanner)
+    answers = ask_each(histories_of(every_row), rows, partial(scan_in, scanner=scanner, image=image))
+
+    documents, errors = [], []
+    for answer in answers:
+        findings = answer.value.findings if answer.value else ()
+        shown = [(found, fix) for found, fix in findings if found.fixed_in or not only_fixed]
+        failing = [found for found, _ in shown if level and LEVELS.index(found.severity) >= LEVELS.index(level)]
+        error = answer.error
+        if failing:
+            error = ImageError(f"{answer.row.id} has {count(len(failing), 'finding')} of severity {level} or worse.")
+        if not answer.error:
+            _say_findings(terminal, answer, shown)
+        digest = answer.value.digest if answer.value else None
+        fields = {"digest": digest, "findings": [_finding_document(*each) for each in shown]}
+        documents.append(Answer(answer.row, None, error).document(**fields))
+        errors.append(error)
+    terminal.document({"scanner": scanner, "rows": documents})
+    return report_errors(terminal, errors)
+
+
+def _say_findings(
+    terminal: Terminal, answer: Answer[Scanned | None], findings: Sequence[tuple[Vulnerability, Remedy]]
+) -> None:
+    title = f"{answer.row.id}: not published"
+    if answer.value:
+        title = f"{answer.row.id} {short_digest(answer.value.digest)}: {count(len(findings), 'finding')}"
+    lines = [
+        (found.severity, found.id, found.package, found.version, ", ".join(found.fixed_in), fix.advice)
+        for found, fix in findings
+    ]
+    terminal.say((title, "bold"))
+    terminal.summarise(f"### {markdown(title)}\n")
+    if lines:
+        terminal.summarise(markdown_table(SCAN_HEADER, lines[:MOST_IN_SUMMARY]))
+    if len(lines) > MOST_IN_SUMMARY:
+        terminal.summarise(f"The log has the other {len(lines) - MOST_IN_SUMMARY}.\n")
+    if lines and not terminal.json:
+        terminal.table(SCAN_HEADER, lines)
+        terminal.say("")
+
+
+def _finding_document(found: Vulnerability, fix: Remedy) -> Document:
+    return {
+        "id": found.id,
+        "severity": found.severity,
+        "package": found.package,
+        "type": found.kind,
+        "version": found.version,
+        "fixed_in": list(found.fixed_in),
+        "fix": fix.action,
+        "advice": fix.advice,
+    }

@@ -6,8 +6,7 @@ from torchkiln import compat
 from torchkiln.cli.commands.plan import publishes_without_gpu_runner
 from torchkiln.cli.documents import status_document
 from torchkiln.cli.steps import ShownProgress
-from torchkiln.cli.terminal import Terminal
-from torchkiln.cli.text import markdown_error, markdown_table
+from torchkiln.cli.terminal import Terminal, markdown_error, markdown_table
 from torchkiln.errors import KilnError, MachineError
 from torchkiln.pipeline.results import exit_code
 from torchkiln.pipeline.status import Status, statuses
