@@ -14,10 +14,10 @@ from torchkiln.fingerprint import digest
 from torchkiln.gate.inspection import Contents
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.one_file import upload_file
-from torchkiln.records.catalog import Catalog
 from torchkiln.records.entries import Entry
 from torchkiln.records.kinds import HISTORY, IMAGE, name_hash, short, timed_key
 from torchkiln.records.receipts import Pass, Receipt, store_receipt
+from torchkiln.records.store import Catalog
 
 ROLLBACK = ("rollback", "--only", "prod")
 

@@ -10,9 +10,9 @@ from support.registries import serving
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.referrers import referrers
-from torchkiln.records.catalog import Catalog
 from torchkiln.records.kinds import SBOM, short
 from torchkiln.records.sboms import attach_sbom
+from torchkiln.records.store import Catalog
 
 IMAGE = Manifest(b"{}", OCI_MANIFEST)
 

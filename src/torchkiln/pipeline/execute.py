@@ -31,13 +31,13 @@ from torchkiln.pipeline.source_wheels import share_wheels, source_wheels
 from torchkiln.pipeline.tags import Tag, TagMove
 from torchkiln.pipeline.uploads import Uploads, push
 from torchkiln.progress import Step
+from torchkiln.records.entries import RowTags
 from torchkiln.records.holds import find_holds, release_advice
 from torchkiln.records.kinds import WORKING, short
 from torchkiln.records.receipts import save_local_receipt, store_receipt
 from torchkiln.records.sboms import save_listing
 from torchkiln.records.signatures import check_signing, sign
 from torchkiln.records.staging import mark_staged
-from torchkiln.records.tag_history import RowTags
 from torchkiln.row import Claims, Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
 from torchkiln.runners.table import DEFAULT_RUNNER

@@ -19,11 +19,11 @@ from torchkiln.pipeline.inventory import Image, Inventory, image_in_registry, ta
 from torchkiln.pipeline.results import Options
 from torchkiln.pipeline.siblings import Sibling, Wanted
 from torchkiln.progress import Progress
+from torchkiln.records.entries import RowTags
 from torchkiln.records.holds import Hold, find_holds, find_legacy_holds
 from torchkiln.records.kinds import WORKING, short
 from torchkiln.records.signatures import is_unsigned
 from torchkiln.records.store import Records
-from torchkiln.records.tag_history import RowTags
 from torchkiln.row import Row
 
 

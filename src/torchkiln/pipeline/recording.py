@@ -11,11 +11,10 @@ from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.pulling import Remote, platform_image
 from torchkiln.pipeline.differences import Described, Difference, compare
 from torchkiln.progress import Progress
-from torchkiln.records.entries import Entry, after, entry_for
+from torchkiln.records.entries import Entry, RowTags, after, confirmed, entry_for
 from torchkiln.records.receipts import Pass, Receipt, stored_receipt
 from torchkiln.records.sboms import fetch_sbom
 from torchkiln.records.store import Records
-from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
 from torchkiln.sbom.packages import packages_in
 

@@ -13,8 +13,7 @@ from torchkiln.errors import KilnError, MachineError
 from torchkiln.oci.connection import Connection, is_loopback, split_repository
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
-from torchkiln.records.catalog import Catalog
-from torchkiln.records.store import Records
+from torchkiln.records.store import Catalog, Records
 from torchkiln.row import Row
 from torchkiln.runners.base import Runner, Setup
 from torchkiln.runners.table import runner_class

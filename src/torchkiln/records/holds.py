@@ -8,9 +8,9 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import short_digest
 from torchkiln.oci.registry import Repository
+from torchkiln.records.entries import RowTags
 from torchkiln.records.kinds import HOLD, name_hash, short
 from torchkiln.records.store import Records, name_in
-from torchkiln.records.tag_history import RowTags
 
 Place = tuple[Repository, str]  # where a hold is stored, and the key of its tag
 

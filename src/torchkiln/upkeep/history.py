@@ -16,12 +16,11 @@ from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.parallel import parallel_map
 from torchkiln.pipeline.services import Services
-from torchkiln.records.entries import Entry, after, entry_for
+from torchkiln.records.entries import Entry, RowTags, after, confirmed, entry_for
 from torchkiln.records.holds import Hold, all_holds
 from torchkiln.records.kinds import IMAGE, WORKING, is_users_tag, short
 from torchkiln.records.receipts import Pass, stored_receipt
 from torchkiln.records.store import Records
-from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
 from torchkiln.wording import quoted
 

@@ -7,10 +7,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from torchkiln.build.spec import BuildSpec
-from torchkiln.records.entries import Entry
+from torchkiln.records.entries import Entry, RowTags, confirmed
 from torchkiln.records.holds import Hold
 from torchkiln.records.store import Records
-from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
 from torchkiln.target import ARCHITECTURES
 from torchkiln.upkeep.history import Histories, History, is_held_by

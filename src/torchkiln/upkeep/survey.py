@@ -12,10 +12,9 @@ from torchkiln.build.labels import WHEELS, inputs_of
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.parallel import parallel_map
-from torchkiln.records.catalog import Catalog
 from torchkiln.records.kinds import HISTORY, short
 from torchkiln.records.migration import old_tags
-from torchkiln.records.store import Records
+from torchkiln.records.store import Catalog, Records
 from torchkiln.row import Row
 from torchkiln.upkeep.garbage import Needs, Stored, garbage
 from torchkiln.upkeep.history import Histories, present_spec

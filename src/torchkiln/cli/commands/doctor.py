@@ -14,7 +14,7 @@ from torchkiln.lock.file import current_lock
 from torchkiln.pipeline.results import exit_code
 from torchkiln.pipeline.services import SANDBOX_LABEL, Services
 from torchkiln.progress import Progress
-from torchkiln.records.privacy import require_no_public_creation
+from torchkiln.records.store import require_no_public_creation
 from torchkiln.row import Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
 from torchkiln.runners.docker.runner import DockerRunner
