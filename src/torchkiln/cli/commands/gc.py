@@ -13,11 +13,9 @@ from torchkiln.matrix import select
 from torchkiln.oci.manifest import short_digest
 from torchkiln.records.migration import copy_old_records
 from torchkiln.row import Row
-from torchkiln.upkeep.collecting import Collector
-from torchkiln.upkeep.garbage import Stored, freed_bytes
+from torchkiln.upkeep.collecting import Collector, Survey, take_survey
+from torchkiln.upkeep.garbage import Policy, Stored, former_rows, freed_bytes, matches_id
 from torchkiln.upkeep.history import Histories
-from torchkiln.upkeep.retention import Policy, former_rows, matches_id
-from torchkiln.upkeep.survey import Survey, take_survey
 from torchkiln.wording import count, listed, quoted, size_text
 
 HEADER = ("Repository", "Kind", "Digest", "Row", "Tags")

@@ -14,8 +14,7 @@ from torchkiln.pipeline.results import exit_code
 from torchkiln.records.holds import Hold, release_holds
 from torchkiln.row import Row
 from torchkiln.upkeep.history import Histories, is_held_by, present_spec
-from torchkiln.upkeep.rollback import MovedTags, roll_back
-from torchkiln.upkeep.rollback_plan import RollbackPlan, plan_rollback
+from torchkiln.upkeep.rollback import MovedTags, RollbackPlan, plan_rollback, roll_back
 from torchkiln.wording import listed
 
 
