@@ -138,7 +138,7 @@ def test_a_users_tag_is_written_last_and_no_layer_is_uploaded_twice(tmp_path, re
 
 
 def test_on_docker_hub_it_must_exist_already(tmp_path, repository, monkeypatch):
-    monkeypatch.setattr("torchkiln.records.privacy.is_on_docker_hub", lambda name: True)
+    monkeypatch.setattr("torchkiln.records.store.is_on_docker_hub", lambda name: True)
     assert references.is_on_docker_hub("acme/pytorch-records")
     team = Team(tmp_path, repository, records=RECORDS)
     team.stage()
