@@ -105,7 +105,10 @@ def url_secrets(url: str) -> list[str]:
     longest_login = rest.rpartition("@")[0]  # where a password has a / ? or # that is not percent-encoded
     has_host = HOST.fullmatch(host) is not None
     secrets = []
-    for each in [login, longest_login] if ":" in longest_login or not has_host else [login]:
+    logins = [login]
+    if ":" in longest_login or not has_host:
+        logins.append(longest_login)
+    for each in logins:
         user, _, password = each.partition(":")
         secrets += login_secrets(user, password) + login_secrets(unquote(user), unquote(password))
     if "[" in login or (longest_login != login and not has_host):
@@ -128,7 +131,9 @@ def _reads_as_name(part: str) -> bool:
 
 
 def _secrets_in_paths(text: str) -> Iterator[tuple[int, int]]:
-    for url in HOST_AND_PATH.finditer(text) if _path_secrets else ():
+    if not _path_secrets:
+        return
+    for url in HOST_AND_PATH.finditer(text):
         secrets = _path_secrets.get(url[1].lower(), ())
         for part in re.finditer(r"[^/]*[^/.,:;]", url[2]):
             if unquote(part[0]) in secrets:

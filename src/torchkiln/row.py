@@ -94,6 +94,8 @@ class Slurm:
 
 @dataclass(frozen=True)
 class OwnDockerfile:
+    """Describes the Dockerfile that a row names, with its context, arguments and secrets."""
+
     path: Path
     context: Path
     on_torchkiln: bool  # it has `FROM torchkiln`
@@ -199,6 +201,8 @@ class AsWritten:
 
 @dataclass(frozen=True)
 class Row:
+    """Describes one image of the matrix: what it is built from, what it must pass, and where it is published."""
+
     id: str
     root: Path  # the folder of versions.toml
     cuda: str  # major and minor, or "cpu"

@@ -5,13 +5,13 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from torchkiln.upkeep.garbage import Needs, Stored, freed_bytes, garbage
+from torchkiln.upkeep.garbage import KeepRules, Stored, freed_bytes, garbage
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 OLD = NOW - timedelta(days=30)
 A, B, C, X = (f"sha256:{digit * 64}" for digit in "abc1")
 RECIPE, KEY = "e" * 32, "f" * 32
-NEEDS = Needs((), (), {}, (), (), (), {"host/staging"}, NOW - timedelta(days=7), takes_unowned=True)
+NEEDS = KeepRules((), (), {}, (), (), (), {"host/staging"}, NOW - timedelta(days=7), takes_unowned=True)
 
 
 def image(digest, *tags, built=OLD, repository="host/app", **rest):

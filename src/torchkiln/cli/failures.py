@@ -13,6 +13,7 @@ from torchkiln.errors import Interrupted, KilnError, as_kiln_error, file_errors
 
 
 def reporting_failures(command: Callable[[Terminal], int], *, json: bool = False, verbose: bool = False) -> int:
+    """Run a task with a new terminal, print any failure, and return the exit code."""
     terminal = Terminal(json=json, verbose=verbose)
     try:
         with _sigterm_as_ctrl_c(), file_errors():

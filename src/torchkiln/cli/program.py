@@ -47,7 +47,12 @@ class _Program(Program):
         known = list(context.flags) if task else list(self.collection.task_names)
         typed = str(error).split("'")[1] if str(error).startswith("No idea what") else ""
         near = difflib.get_close_matches(typed.partition("=")[0], known, n=1)
-        message = f"There is no {'flag' if typed.startswith('-') else 'task'} {typed!r}." if typed else f"{error}."
+        if typed.startswith("-"):
+            message = f"There is no flag {typed!r}."
+        elif typed:
+            message = f"There is no task {typed!r}."
+        else:
+            message = f"{error}."
         see = f"See `torchkiln {task} --help`." if task else "See `torchkiln --help`."
         raise ConfigError(message, f"Did you mean {near[0]}? {see}" if near else see)
 

@@ -382,6 +382,8 @@ def _run(c: Context, file: str, only: Many, verbose: bool, json: bool, **flags: 
 def _do(
     command: Callable[[Terminal], int], json: bool, verbose: bool = False, refuse_dry: Context | None = None
 ) -> None:
+    """Run a task after refusing empty flag values, and exit with its code. `refuse_dry` rejects invoke's --dry."""
+
     def run(terminal: Terminal) -> int:
         # invoke reads a missing value as an empty list, so `--only $UNSET` would publish every row.
         for flag, value in pairwise([*sys.argv, "--"]):

@@ -39,7 +39,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Sources:
+class UsedImages:
     images: tuple[str, ...]  # some stage uses the image that torchkiln builds for the row
     on_torchkiln: bool  # some stage uses the row's own image
     ends_on_torchkiln: bool  # the last stage is built on it
@@ -47,7 +47,9 @@ class Sources:
 
 def target_args(architecture: Architecture) -> dict[str, str]:
     """Return the build arguments that buildx's --platform sets, where they differ from PLATFORM_ARGS."""
-    return {"TARGETPLATFORM": architecture.platform, "TARGETARCH": architecture.name} if architecture != AMD64 else {}
+    if architecture == AMD64:
+        return {}
+    return {"TARGETPLATFORM": architecture.platform, "TARGETARCH": architecture.name}
 
 
 def read_dockerfile(path: Path) -> str:
@@ -74,6 +76,7 @@ def escape_of(text: str) -> str:
 
 
 def instructions(text: str) -> list[Instruction]:
+    """Split a Dockerfile into instructions, joining continued lines and skipping comments and heredoc bodies."""
     lines, escape = _lines(text), escape_of(text)
     heredoc_ends = _HeredocEnds(lines)
     found: list[Instruction] = []
@@ -134,7 +137,7 @@ def _image_instructions(text: str) -> tuple[Instruction, ...]:
     )
 
 
-def sources(text: str, build_args: Mapping[str, str]) -> Sources:
+def sources(text: str, build_args: Mapping[str, str]) -> UsedImages:
     """Return the external images that FROM, COPY --from and RUN --mount use, given these build arguments."""
     reader = _Stages(build_args, escape_of(text))
     steps = _image_instructions(text)
@@ -146,7 +149,7 @@ def sources(text: str, build_args: Mapping[str, str]) -> Sources:
             raise ConfigError(f"line {step.first_line + 1}: {error.message}", error.hint) from None
     if reader.last_on_torchkiln is None:
         raise ConfigError("it has no FROM.", "Start it with `FROM torchkiln` to build on the row's image.")
-    return Sources(tuple(reader.images), reader.on_torchkiln, reader.last_on_torchkiln)
+    return UsedImages(tuple(reader.images), reader.on_torchkiln, reader.last_on_torchkiln)
 
 
 class _Stages:

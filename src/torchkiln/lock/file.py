@@ -49,6 +49,8 @@ _SMALLEST_WITH_CUDA = 1_000_000_000
 
 @dataclass(frozen=True)
 class Pin:
+    """Fixes one package to an exact release, or a URL, and to the hashes of its files."""
+
     name: str
     version: str  # or the URL that the user gave
     hashes: tuple[str, ...]
@@ -87,6 +89,8 @@ class Source(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Lock:
+    """Contains a row's pins, and the request that they were resolved for. `str` gives the text of its file."""
+
     request: dict[str, Any]  # what the row asked for; the lock is current while that stays the same
     pins: tuple[Pin, ...]
     # The first line gives the number of pins, so that a truncated lock is detected. Early locks lack it.
@@ -264,6 +268,7 @@ def read_lock(path: Path) -> Lock | None:
 
 
 def parse_lock(text: str) -> Lock:
+    """Parse a lock, and check its pins against its header. An error's message continues after the file's name."""
     if len(text) > MAX_CHARACTERS:
         raise ConfigError("is larger than 10 MB.")
     text = "\n".join(line.rstrip() for line in text.split("\n"))

@@ -24,6 +24,8 @@ PROXY_VARIABLES = [case(f"{name}_proxy") for name in ("http", "https", "all", "n
 
 @dataclass(frozen=True, repr=False)
 class Network:
+    """Contains the settings with which a row's packages are downloaded. Its URLs may include logins."""
+
     index: str | None = None
     extra_indexes: tuple[str, ...] = ()
     index_strategy: str = "first-index"
@@ -75,6 +77,7 @@ class Network:
 
 
 def host_network(row: Row) -> Network:
+    """Return the download settings for a row on this machine, and register their secrets for masking."""
     pip, asked = pip_settings(), row.dependencies
     indexes = _Indexes(row, pip)
     timeout = os.environ.get("UV_HTTP_TIMEOUT") or pip.get("timeout") or pip.get("default-timeout") or ""
@@ -158,7 +161,7 @@ class _Indexes:
 
 
 def place_of(url: str) -> str:
-    """Return what tells one index from another: its host, port and path."""
+    """Return an index's host, port and path, which identify it whatever its scheme and login."""
     if not is_valid_url(url):
         return url
     parts = urlsplit(url)

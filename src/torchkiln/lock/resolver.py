@@ -236,6 +236,7 @@ class Resolver:
         self.constraints.append(older.replace("==", "<="))
 
     def _unmet_floor(self, package: dict[str, Any], pin: Pin) -> tuple[str, str] | None:
+        """Return the extra and the minimum torch that this release declares, if the row's torch is too old for it."""
         # A package given by URL has no other release to choose, so the gate checks it instead.
         if not package.get("wheels") or pin.name in (*TORCH_FAMILY, *self.urls) or pin.name.startswith("nvidia-"):
             return None

@@ -94,6 +94,7 @@ def run_uv(arguments: list[str], network: Network, folder: Path) -> str:
 
 
 def _explained(output: str) -> ConfigError:
+    """Return the error that best explains why uv failed, judging by its output."""
     flat = " ".join(output.split())
     other_index = "If another index has it, add that to your pip or uv settings, as with UV_INDEX."
     if found := INVALID_OPTION.search(flat):
@@ -276,6 +277,7 @@ class PipCompile:
         return {pin.strip(): _without_files(users) for pin, _, users in parts}
 
     def _compile(self, wanted: Sequence[str], glibc: str, *options: str) -> str:
+        """Write a pyproject.toml with these requirements and their indexes, and return uv's output for it."""
         applicable = {package_name(str(each)) for each in self._applicable(wanted)}
         names = set(map(package_name, wanted)) - {
             package_name(str(each)) for each in self._applicable(wanted) if each.url

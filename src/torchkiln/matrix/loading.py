@@ -108,6 +108,7 @@ def _add_requirements(project: Project, table: Table, totals: Totals) -> None:
 
 
 def _rows_of(project: Project, parsed: ParsedTable, mistakes: Mistakes) -> list[_PlacedRow]:
+    """Return the rows of one table, or none if a mistake in its axes prevents that."""
     table = parsed.table
     required = {"cuda": 'cuda = "11.7"'}
     if set(table.flavor) != {"manylinux"} and "flavor" not in parsed.broken:

@@ -86,7 +86,9 @@ def _other_cxx11_abi(local: str, torch: str, target: Target) -> str | None:
     is_new = release >= (2, 7) or (release == (2, 6) and target.cuda == "12.6")
     if not is_new and target.architecture != AMD64:  # builds for other architectures changed ABI in other releases
         return None
-    return None if is_new == (found[1] == "true") else f"the other C++ ABI (cxx11abi{found[1].upper()})"
+    if is_new == (found[1] == "true"):
+        return None
+    return f"the other C++ ABI (cxx11abi{found[1].upper()})"
 
 
 def _other_python(abis: Collection[str], python: str) -> str | None:

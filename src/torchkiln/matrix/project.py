@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from torchkiln.dockerfile.parser import Sources, read_dockerfile, sources
+from torchkiln.dockerfile.parser import UsedImages, read_dockerfile, sources
 from torchkiln.dockerfile.secrets import secret_files
 from torchkiln.errors import ConfigError
 from torchkiln.files import find
@@ -46,7 +46,7 @@ class Project:
         self._dockerfiles: dict[Path, str] = {}
         self._declared: dict[tuple[str, Selection, bool], Declared] = {}
         self._test_files: dict[tuple[str, ...], tuple[SuiteFile, ...]] = {}
-        self._sources: dict[tuple[Path, tuple[tuple[str, str], ...]], Sources] = {}
+        self._sources: dict[tuple[Path, tuple[tuple[str, str], ...]], UsedImages] = {}
         self._dockerfile_characters = 0
         self._exclusions: dict[int, Exclusions] = {}
 
@@ -72,7 +72,7 @@ class Project:
             self._test_files[names] = read_test_files(self.root, names, secret_files(self.root, self.secrets))
         return self._test_files[names]
 
-    def sources(self, path: Path, build_args: Mapping[str, str]) -> Sources:
+    def sources(self, path: Path, build_args: Mapping[str, str]) -> UsedImages:
         key = path, tuple(build_args.items())
         if key not in self._sources:
             self._dockerfile_characters += len(self.dockerfile(path))

@@ -356,6 +356,7 @@ class RowFactory:
         return None
 
     def _packages(self, python: str | None, sources: tuple[SourcePackage, ...]) -> Merged:
+        """Merge the row's `packages`, dependency files and source packages into the inputs of its lock."""
         packages, test_packages = (
             self._render_each(key, requirements.requirement) for key in ("packages", "test_packages")
         )
@@ -406,7 +407,9 @@ class RowFactory:
 
 def _needed_by(package: SourcePackage) -> tuple[str, ...]:
     """Return the `requires` of a source package's entry, or else the package itself, whose metadata lists them."""
-    return (f"{package.name}[{','.join(package.extras)}]",) if package.requires is None else package.requires
+    if package.requires is not None:
+        return package.requires
+    return (f"{package.name}[{','.join(package.extras)}]",)
 
 
 def _without_versions(lines: Iterable[str]) -> tuple[str, ...]:

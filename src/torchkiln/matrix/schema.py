@@ -282,7 +282,7 @@ class _Model(BaseModel):
 
 
 class KubernetesTable(_Model):
-    """Where the kubernetes runner starts its Jobs."""
+    """Sets where the kubernetes runner starts its Jobs."""
 
     context: _Text | None = Field(None, description="A context of your kubeconfig. Default: the current one.")
     namespace: _Namespace | None = Field(None, description="The Jobs' namespace. Default: the context's.")
@@ -291,7 +291,7 @@ class KubernetesTable(_Model):
 
 
 class SlurmTable(_Model):
-    """How the slurm runner submits its jobs."""
+    """Sets how the slurm runner submits its jobs."""
 
     partition: _Text | None = Field(None, description="Default: the cluster's.")
     account: _Text | None = Field(None, description="The account to charge. Default: yours.")
@@ -384,7 +384,7 @@ class Table(_Model):
 
 
 class VersionsFile(Table):
-    """The images that torchkiln builds. A key at the top is the default for every [[matrix]] table."""
+    """Lists the images that torchkiln builds. A key at the top is the default for every [[matrix]] table."""
 
     model_config = ConfigDict(title="versions.toml")
 

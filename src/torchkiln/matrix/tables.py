@@ -70,6 +70,7 @@ class ParsedTable:
 
 
 def read_tables(document: Mapping[str, Any], mistakes: Mistakes, totals: Totals) -> list[ParsedTable]:
+    """Validate each [[matrix]] table, and merge it with the top-level defaults and the TORCHKILN_* variables."""
     top = dict(document)
     keys = [key for key in top if _comparable_key(key) == "matrix"]
     tables = [table for key in keys for table in _as_list(top.pop(key))]

@@ -105,8 +105,10 @@ def file_text(earlier: Sequence[Entry], entry: Entry) -> str:
 def entries_in(document: Any) -> list[Entry]:
     """Return the entries of a file, without any that is damaged."""
     written = document.get("entries") if isinstance(document, dict) else None
+    if not isinstance(written, list):
+        return []
     entries = []
-    for each in written if isinstance(written, list) else ():
+    for each in written:
         with suppress(ValidationError):
             entries.append(Entry.model_validate(each))
     return [entry for entry in entries if 1970 <= entry.at.year < 9000]  # so that a later time can be written

@@ -16,6 +16,8 @@ Place = tuple[Repository, str]  # where a hold is stored, and the key of its tag
 
 
 class Hold(BaseModel):
+    """Records that a rollback withdrew some images, and blocks their choices until it is released."""
+
     model_config = ConfigDict(frozen=True)
 
     row: str
@@ -109,7 +111,9 @@ def _place_in_home(records: Records, published: Repository, subject: str) -> Pla
     In a records repository, which projects may share, the key names the published one.
     """
     home = records.home_of[published]
-    return (home, subject) if home is published else (home, f"{name_hash(name_in(home, published))}-{subject}")
+    if home is published:
+        return home, subject
+    return home, f"{name_hash(name_in(home, published))}-{subject}"
 
 
 def _places(records: Records, subject: str) -> list[Place]:

@@ -26,6 +26,8 @@ _TIME_FORMAT = "%Y%m%dt%H%M%S.%f"
 
 @dataclass(frozen=True)
 class Kind:
+    """Describes one kind of record: how its tags are named, and how it is read and written."""
+
     name: str  # as `gc` shows it
     prefix: str
     key: str  # a pattern for the rest of the tag

@@ -1,4 +1,4 @@
-"""Records when an image was staged, which its labels cannot tell: it may have been built long before."""
+"""Records when an image was staged, which its labels do not show: it may have been built long before."""
 
 import json
 from datetime import datetime, timezone

@@ -1,4 +1,4 @@
-"""A compiled wheel in a registry: a plain image of one file, as some registries refuse other media types."""
+"""Stores a compiled wheel in a registry as a plain one-file image, as some registries refuse other media types."""
 
 import json
 import re

@@ -113,6 +113,7 @@ class SetupPy:
 
 
 def read_metadata(tree: Tree) -> Metadata:
+    """Return what a source declares in its pyproject.toml, PKG-INFO, setup.py and setup.cfg."""
     try:
         pyproject = tomli.loads(tree.text("pyproject.toml"))
     except (tomli.TOMLDecodeError, RecursionError) as error:

@@ -21,7 +21,7 @@ from torchkiln.records.kinds import HISTORY, STAGED, is_users_tag, parse_tag, sh
 from torchkiln.records.migration import old_tags, remove_old_tags
 from torchkiln.records.store import Catalog, Records
 from torchkiln.row import Row
-from torchkiln.upkeep.garbage import Needs, Policy, Retention, Stored, garbage, retention_for
+from torchkiln.upkeep.garbage import KeepRules, Policy, Retention, Stored, garbage, retention_for
 from torchkiln.upkeep.history import Histories, present_spec
 
 CANNOT_DELETE = (
@@ -38,7 +38,7 @@ class Survey:
     groups: Sequence[Records]
     repositories: Mapping[str, Repository]  # by name, with those for staging
     stored: Sequence[Stored]
-    needs: Needs
+    rules: KeepRules
     garbage: Sequence[Stored]  # in the order of deletion
     retention: Retention
     tags_of_rows: Mapping[str, Sequence[str]]  # by id, the names of each cleaned row's tags
@@ -47,6 +47,7 @@ class Survey:
 
 
 def take_survey(histories: Histories, policy: Policy) -> Survey:
+    """Read every manifest of the repositories, and work out which ones the policy lets `gc` delete."""
     catalog, services = histories.catalog, histories.services
     specs = list(filter(None, map(present_spec, histories.rows)))
     retention = retention_for(histories, policy, specs)
@@ -63,7 +64,7 @@ def take_survey(histories: Histories, policy: Policy) -> Survey:
     has_wheels = any(each.kind == "wheel" for each in stored)
     stored = parallel_map(lambda each: _with_config(repositories[each.repository], each, has_wheels), stored)
     entries = sorted(retention.cleaned, key=lambda entry: entry.at)
-    needs = Needs(
+    rules = KeepRules(
         kept=retention.kept,
         owned=retention.owners,
         recorded={HISTORY.tag(entry.key): entry.digest for entry in entries},
@@ -76,16 +77,16 @@ def take_survey(histories: Histories, policy: Policy) -> Survey:
         pinned=set().union(*pinned.values()),
         last_published={short(entry.digest): entry.at for entry in entries},
     )
-    to_delete = _with_untagged_copies(garbage(stored, needs), groups)
+    to_delete = _with_untagged_copies(garbage(stored, rules), groups)
     without_records = {name for row in histories.rows if not row.records for name in row.repositories}
     movable = {
-        published: _movable_tags(records, published, stored, to_delete, needs, retention)
+        published: _movable_tags(records, published, stored, to_delete, rules, retention)
         for records in groups
         for published in records.published
         if published.name not in without_records
     }
     tags_of_rows = {row.id: row.tag_names for row in policy.rows}
-    return Survey(groups, repositories, stored, needs, to_delete, retention, tags_of_rows, unread, movable)
+    return Survey(groups, repositories, stored, rules, to_delete, retention, tags_of_rows, unread, movable)
 
 
 def _pins(rows: Sequence[Row]) -> set[str]:
@@ -145,10 +146,10 @@ def _with_untagged_copies(to_delete: Sequence[Stored], groups: Sequence[Records]
     listed = {(each.repository, each.digest) for each in to_delete}
     result = []
     for each in to_delete:
-        has_copies = each.kind in ("index", "image", "sbom", "signature")
-        for published in sorted(served.get(each.repository, ()) if has_copies else (), key=lambda where: where.name):
-            if (published.name, each.digest) not in listed and published.digest_of_tag(each.digest):
-                result.append(replace(each, repository=published.name, tags=(), copy_of=each))
+        if each.kind in ("index", "image", "sbom", "signature"):
+            for published in sorted(served.get(each.repository, ()), key=lambda where: where.name):
+                if (published.name, each.digest) not in listed and published.digest_of_tag(each.digest):
+                    result.append(replace(each, repository=published.name, tags=(), copy_of=each))
         result.append(each)
     return result
 
@@ -158,7 +159,7 @@ def _movable_tags(
     published: Repository,
     stored: Sequence[Stored],
     to_delete: Collection[Stored],
-    needs: Needs,
+    rules: KeepRules,
     retention: Retention,
 ) -> list[str]:
     """Return the old tags that can be removed.
@@ -167,11 +168,11 @@ def _movable_tags(
     """
     here = [each for each in stored if each.repository == published.name]
     deleted = {tag for each in to_delete if each.repository == published.name for tag in each.tags}
-    of_pinned = {tag for each in here if each.digest in needs.pinned for tag in each.tags}
+    of_pinned = {tag for each in here if each.digest in rules.pinned for tag in each.tags}
     tags = [tag for tag in old_tags(records, published) if tag not in deleted | of_pinned]
     keys = {entry.key for entry in records.catalog.entries(published)}
     theirs = [entry for entry in retention.of_others if entry.key in keys]
-    if not theirs and needs.takes_unowned:
+    if not theirs and rules.takes_unowned:
         return tags
 
     digests = retention.owners.keys() - {digest for entry in theirs for digest in (entry.digest, entry.tagged_digest)}
@@ -179,7 +180,7 @@ def _movable_tags(
     subjects = {short(digest) for each in images for digest in (each.digest, each.config or "")}
     ours = {tag for each in images for tag in each.tags}
     ours |= {tag.tag for each in here for tag in each.record_tags if tag.subject in subjects}
-    entries = needs.recorded.keys() - {HISTORY.tag(entry.key) for entry in theirs}
+    entries = rules.recorded.keys() - {HISTORY.tag(entry.key) for entry in theirs}
     return [tag for tag in tags if tag in ours or tag.lower() in entries]
 
 
@@ -218,8 +219,10 @@ class Collector:
 
     def _remove_old_tags(self, records: Records) -> None:
         old_tags = {each: tags for each in records.published if (tags := self.survey.old_tags.get(each))}
+        if not old_tags:
+            return
         # An old working tag may be the only trace of these images, so they get a history entry first.
-        for entry in self.survey.retention.unrecorded.get(records, ()) if old_tags else ():
+        for entry in self.survey.retention.unrecorded.get(records, ()):
             if records.find_image(entry.digest):
                 keep_images(records, entry)
                 records.add_entry(entry)
@@ -260,9 +263,11 @@ class Collector:
         for repository, known in self._tags.items():
             names = [tag for tag in known if is_users_tag(tag) and (only is None or tag in only)]
             missing += [(repository, tag) for tag in self._read_tags(repository, names)]
-        for repository, known in self._tags.items() if with_lists or missing else ():
-            self._read_tags(repository, [tag for tag in repository.tags() if tag not in known])
-        wanted = self._tags_of_new_entries() if with_lists or missing else {}
+        wanted = {}
+        if with_lists or missing:
+            for repository, known in self._tags.items():
+                self._read_tags(repository, [tag for tag in repository.tags() if tag not in known])
+            wanted = self._tags_of_new_entries()
 
         # A missing tag that no entry accounts for was moved by hand, and went with an image that was just deleted.
         suspects = self._unchecked
@@ -313,8 +318,8 @@ class Collector:
         return wanted
 
     def _spare_claimed(self, wanted: dict[tuple[Repository, str], str]) -> None:
-        needs = self.survey.needs
-        still = set(garbage(self.survey.stored, replace(needs, pinned={*needs.pinned, *self._claimed})))
+        rules = self.survey.rules
+        still = set(garbage(self.survey.stored, replace(rules, pinned={*rules.pinned, *self._claimed})))
         self._to_delete = {each for each in self._to_delete if (each.copy_of or each) in still}
         for each in reversed(
             [each for each in self.deleted if each not in self._to_delete]

@@ -137,8 +137,9 @@ class _RepositoryGroup:
         withdrawn = {digest for hold in self.holds for digest in hold.withdrawn}
         of_tag: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
-            for tag in entry.tags if entry.digest not in withdrawn else ():
-                of_tag.setdefault((tag, entry.platform), []).append(entry)
+            if entry.digest not in withdrawn:
+                for tag in entry.tags:
+                    of_tag.setdefault((tag, entry.platform), []).append(entry)
         for (tag, _), history_of_tag in of_tag.items():
             if self.live[tag] and not any(history.row_tags.matches(tag) for history in self.of_rows):
                 self._keep_last(history_of_tag, max(self.policy.keep, FEWEST_FOR_OTHERS))
@@ -236,7 +237,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Needs:
+class KeepRules:
     """Lists what must stay in the registry, and what `gc` is allowed to delete."""
 
     kept: Collection[str]  # the digests that a tag's last images or a hold lead to
@@ -252,22 +253,22 @@ class Needs:
     last_published: Mapping[str, datetime] = field(default_factory=dict)  # by the start of a digest
 
 
-def garbage(stored: Sequence[Stored], needs: Needs) -> list[Stored]:
+def garbage(stored: Sequence[Stored], rules: KeepRules) -> list[Stored]:
     """Return what can be deleted, in the order of deletion."""
-    awaited = _awaiting_a_gpu(stored, needs)
-    pinned = [*needs.pinned, *(each.digest for each in stored if short(each.digest) in awaited)]
+    awaited = _awaiting_a_gpu(stored, rules)
+    pinned = [*rules.pinned, *(each.digest for each in stored if short(each.digest) in awaited)]
     # An image has its tags in one repository and its records in another, so those are judged together.
-    lasting = _Manifests([each for each in stored if each.repository not in needs.staging], needs)
-    stagings = [_Manifests([each for each in stored if each.repository == name], needs) for name in needs.staging]
+    lasting = _Manifests([each for each in stored if each.repository not in rules.staging], rules)
+    stagings = [_Manifests([each for each in stored if each.repository == name], rules) for name in rules.staging]
 
-    to_delete = lasting.unneeded_images([*needs.kept, *pinned])
+    to_delete = lasting.unneeded_images([*rules.kept, *pinned])
     for staging in stagings:
         to_delete |= staging.unneeded_staged_images(pinned)
     survivors = [each for each in stored if each not in to_delete and each.kind != "wheel"]
     configs = {short(each.config) for each in survivors if each.config}
-    wheels = {key for each in survivors for key in each.wheels}.union(needs.wheels)
+    wheels = {key for each in survivors for key in each.wheels}.union(rules.wheels)
     to_delete |= {*lasting.companions(to_delete, configs), *lasting.wheels(wheels)}
-    to_delete |= {each for each in stored if each.kind == STAGED.name and _is_expired(each, awaited, needs)}
+    to_delete |= {each for each in stored if each.kind == STAGED.name and _is_expired(each, awaited, rules)}
     for scope in (lasting, *stagings):
         to_delete -= scope.reached_from(each.digest for each in scope.tagged if each not in to_delete)
     return sorted(to_delete, key=lambda each: (ORDER.index(each.kind), each.repository, each.tags))
@@ -283,26 +284,26 @@ def freed_bytes(stored: Sequence[Stored], to_delete: Collection[Stored]) -> int:
     return sum(size for blob, size in blobs(to_delete).items() if blob not in staying)
 
 
-def _awaiting_a_gpu(stored: Sequence[Stored], needs: Needs) -> set[str]:
+def _awaiting_a_gpu(stored: Sequence[Stored], rules: KeepRules) -> set[str]:
     """Return the start of each digest that was staged within the grace period, and not published since."""
     marks = (tag for each in stored for tag in each.record_tags if tag.kind is STAGED)
     return {
         tag.subject
         for tag in marks
-        if tag.time and tag.time > max(needs.recent, needs.last_published.get(tag.subject, needs.recent))
+        if tag.time and tag.time > max(rules.recent, rules.last_published.get(tag.subject, rules.recent))
     }
 
 
-def _is_expired(mark: Stored, awaited: Collection[str], needs: Needs) -> bool:
-    is_ours = needs.takes_unowned or mark.subjects <= needs.last_published.keys()
+def _is_expired(mark: Stored, awaited: Collection[str], rules: KeepRules) -> bool:
+    is_ours = rules.takes_unowned or mark.subjects <= rules.last_published.keys()
     return is_ours and mark.subjects.isdisjoint(awaited)
 
 
 class _Manifests:
     """Finds the unneeded manifests among those of some repositories."""
 
-    def __init__(self, stored: Sequence[Stored], needs: Needs) -> None:
-        self.needs = needs
+    def __init__(self, stored: Sequence[Stored], rules: KeepRules) -> None:
+        self.rules = rules
         self.stored = stored
         self.tagged = [each for each in stored if each.tags]
         self.by_digest: dict[str, list[Stored]] = {}
@@ -332,10 +333,10 @@ class _Manifests:
             return each.kind in ("image", STAGED.name) and {tag.kind for tag in each.record_tags} <= {WORKING, STAGED}
 
         def is_ours(each: Stored) -> bool:
-            return each.digest in self.needs.owned or any(tag.kind is STAGED for tag in each.record_tags)
+            return each.digest in self.rules.owned or any(tag.kind is STAGED for tag in each.record_tags)
 
         is_shared = not all(map(is_only_staged, self.tagged))
-        unneeded = self._unreached([*pinned, *self._wanted_by_the_checkout(published=self.needs.current)])
+        unneeded = self._unreached([*pinned, *self._wanted_by_the_checkout(published=self.rules.current)])
         images = [each for each in unneeded if each.kind == "image" and is_only_staged(each)]
         return {each for each in images if self._is_done_with(each) and (is_ours(each) or not is_shared)}
 
@@ -344,7 +345,7 @@ class _Manifests:
         gone = [each for each in self.stored if each in to_delete]
         staying = set(map(short, self.by_digest.keys() - {each.digest for each in gone}))
         of_the_gone = {short(digest) for each in gone for digest in (each.digest, each.config or "")}
-        of_the_rows = of_the_gone.union(map(short, self.needs.owned))  # an interrupted gc may have deleted some images
+        of_the_rows = of_the_gone.union(map(short, self.rules.owned))  # an interrupted gc may have deleted some images
         # Other tools write tags for referrers too, even for images that are in another repository.
         ours = of_the_gone.union(*(each.subjects for each in self.tagged if each.kind in ("sbom", "signature")))
         for each in self.tagged:
@@ -352,10 +353,10 @@ class _Manifests:
                 continue
             kind = each.record_tags[0].kind
             if kind.about == "row":
-                digests = [self.needs.recorded.get(tag.lower()) for tag in each.tags]
+                digests = [self.rules.recorded.get(tag.lower()) for tag in each.tags]
                 if all(digest and short(digest) not in staying for digest in digests):
                     yield each
-            elif kind.about in ("image", "config") and (self.needs.takes_unowned or each.subjects <= of_the_rows):
+            elif kind.about in ("image", "config") and (self.rules.takes_unowned or each.subjects <= of_the_rows):
                 is_orphan = each.subjects.isdisjoint(configs if kind.about == "config" else staying)
                 if is_orphan and (kind is not REFERRERS or each.subjects <= ours):
                     yield each
@@ -377,14 +378,14 @@ class _Manifests:
         series: dict[tuple[str, str], dict[int, str]] = {}
         for each in self.tagged:
             for tag in each.record_tags:
-                if tag.kind is WORKING and tag.subject in self.needs.recipes:
+                if tag.kind is WORKING and tag.subject in self.rules.recipes:
                     series.setdefault((each.repository, tag.subject), {})[tag.number] = each.digest
         for digests in series.values():
             if digests[max(digests)] not in published:
                 yield from digests.values()
 
     def _is_done_with(self, image: Stored) -> bool:
-        return image.digest in self.needs.owned or self._is_abandoned(image)
+        return image.digest in self.rules.owned or self._is_abandoned(image)
 
     def _is_abandoned(self, stored: Stored) -> bool:
-        return self.needs.takes_unowned and stored.built is not None and stored.built < self.needs.recent
+        return self.rules.takes_unowned and stored.built is not None and stored.built < self.rules.recent

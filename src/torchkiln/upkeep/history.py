@@ -124,6 +124,7 @@ class Histories:
         self._row_tags: dict[str, RowTags] = {}
 
     def of(self, row: Row) -> History:
+        """Read one row's history, the digests of its tags and its holds from the registry."""
         records, row_tags = self.services.records(row), self.row_tags(row)
         recorded = [entry for entry in records.entries() if entry.is_for(row.platform)]
 

@@ -95,7 +95,9 @@ class _Planner:
         digest = (hold.to_index or hold.to) if hold else None
         if not (hold and digest) or (wanted and digest not in (wanted.digest, wanted.tagged_digest)):
             return None
-        planned = hold.moves if hold.tags else {tag: digest for tag in self.moving if self._has_pointed_to(tag, digest)}
+        planned = hold.moves
+        if not hold.tags:  # a hold from commit 85512cd lists no moves
+            planned = {tag: digest for tag in self.moving if self._has_pointed_to(tag, digest)}
         tags = [tag for tag in self.moving if tag in planned and self._must_move(tag, ())]
         if not tags:
             return None
@@ -104,6 +106,7 @@ class _Planner:
         return self._plan(self._target(self.find(digest)), moves, set(filter(None, replaced)), hold)
 
     def go_to(self, entry: Entry) -> RollbackPlan:
+        """Plan a rollback to the image that the user named with --to."""
         target, current = self._target(entry), self.history.own_current
         if not self.moving:
             return self._plan(target, {}, {current.tagged_digest} if current else set())
@@ -130,6 +133,7 @@ class _Planner:
         return {each.tagged_digest for each in with_only_our_tags or tagged}
 
     def go_back(self) -> RollbackPlan:
+        """Plan a rollback in which each tag returns to its own previous image."""
         history, current, hold = self.history, self.history.own_current, self._last_hold
         if current and (current.event == "rollback" or (hold and current.tagged_digest == (hold.to_index or hold.to))):
             raise self._done_already(current.tagged_digest)
@@ -214,6 +218,7 @@ class _Planner:
         return None
 
     def _target_or_warn(self, entry: Entry, replaced: set[str]) -> Destination | None:
+        """Load an entry's image, or warn and return None if it is unusable or less well tested than the present one."""
         if not entry.tags and any(map(self.histories.has_foreign_tags, self.history.records.published)):
             seen = f"The image before seems to be {short_digest(entry.digest)}, but it has no record"
             advice = f"If it is this row's, name it with --to. {self.listing}"

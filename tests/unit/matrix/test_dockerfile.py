@@ -1,6 +1,6 @@
 import pytest
 
-from torchkiln.dockerfile.parser import Instruction, Sources, instructions, sources
+from torchkiln.dockerfile.parser import Instruction, UsedImages, instructions, sources
 from torchkiln.errors import ConfigError
 
 
@@ -46,7 +46,7 @@ def test_every_outside_image_and_no_stage():
         RUN --mount=from=build,target=/b true
         FROM golang:1
     """
-    assert sources(text, {}) == Sources(("golang:1", "ghcr.io/acme/tool:1", "busybox"), False, False)
+    assert sources(text, {}) == UsedImages(("golang:1", "ghcr.io/acme/tool:1", "busybox"), False, False)
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,12 @@ def lock_rows(terminal: Terminal, rows: Sequence[Row], upgrade: bool, locked: bo
             terminal.say(f"The lock was out of date. {result.fault}", indent=4, wrap=True, to_errors=as_markdown)
         for name, old, new in result.listed:
             terminal.say(f"{name} {old} → {new}", indent=4, to_errors=as_markdown)
-        for note in row.dependencies.left_out if result.state != "unchanged" else ():
-            terminal.say(f"Left out: {note}", indent=4, wrap=True, to_errors=as_markdown)
-        for note in _untracked(row) if result.state in ("new", "updated") else ():
-            terminal.say(note, indent=4, wrap=True, to_errors=as_markdown)
+        if result.state != "unchanged":
+            for note in row.dependencies.left_out:
+                terminal.say(f"Left out: {note}", indent=4, wrap=True, to_errors=as_markdown)
+        if result.state in ("new", "updated"):
+            for note in _untracked(row):
+                terminal.say(note, indent=4, wrap=True, to_errors=as_markdown)
         if result.error:
             terminal.error(result.error, title=row.id, indent=2)
     if not rows:
@@ -97,7 +99,7 @@ def _lock(row: Row, upgrade: bool, locked: bool) -> _Locked:
 
 def _untracked(row: Row) -> Iterator[str]:
     for package in row.source_packages:
-        if files := untracked_files(package) if package.kind == "folder" else ():
+        if package.kind == "folder" and (files := untracked_files(package)):
             more = f" and {len(files) - 1} more" if files[1:] else ""
             yield f"The lock of {package.name} covers {files[0]}{more}, which git does not track. Add or ignore it."
 

@@ -95,8 +95,9 @@ def read_uv_lock(path: Path, declared: Declared) -> None:
     selection.check_environments(path, lock.supported_markers)
     declared.is_project = True
     own = [package for package in lock.package if package.is_own]
-    # A workspace root without a [project] table means all of its members.
-    extras = set(document.extras) if document.project else {name for each in own for name in each.optional_dependencies}
+    extras = set(document.extras)
+    if not document.project:  # a workspace root without a [project] table means all of its members
+        extras = {name for each in own for name in each.optional_dependencies}
     declared.extras |= extras
     declared.groups |= document.groups.keys()
     pyproject.read_uv_rules(document, declared)

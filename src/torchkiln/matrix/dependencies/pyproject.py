@@ -228,6 +228,7 @@ class PyprojectReader:
         return next((index.declared for index in indexes if index.name == name), ProjectIndex("", name))
 
     def _note_places(self, file_name: str, uv: _Uv) -> None:
+        """Record the indexes and resolver options of one table of uv settings."""
         declared = self.declared
         declared.uv_options = declared.uv_options or _options(uv)
         if uv.resolution != "highest":

@@ -106,6 +106,7 @@ class RequirementsReader:
             self.declared.hashes.setdefault(f"{name}=={version}", set()).update(hashes)
 
     def _read_setting(self, option: str, value: str) -> None:
+        """Note a pip option that can be ignored, or raise ConfigError for one that a lock cannot honour."""
         line = quoted(f"{option} {value}".strip())
         url = value if "/" in value else f"//{value}/"  # --trusted-host has only a host
         if option in (*_SETTINGS, "--find-links") and is_torch_index(url):

@@ -77,9 +77,9 @@ class TorchPins:
             self.preferred.append(f"{name}=={version}")
             return name
         is_compatible = self._is_same_build or (name in TRITONS and self._is_same_release and self.cuda != NO_CUDA)
-        return (
-            line if is_compatible and (not version.local or self.pinned is None) else self._replace(name, version, None)
-        )
+        if is_compatible and (not version.local or self.pinned is None):
+            return line
+        return self._replace(name, version, None)
 
     @property
     def note(self) -> str:
