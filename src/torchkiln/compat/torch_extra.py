@@ -19,15 +19,15 @@ def unmet_floor(
 
     Upper bounds are ignored, because they usually only record the newest torch at the time of the package's release.
     """
-    held = Version(".".join(map(str, numbers(torch))) or "0")  # a build from source, such as 2.1.0a0, counts as 2.1.0
+    release = Version(".".join(map(str, numbers(torch))) or "0")  # a source build, such as 2.1.0a0, counts as 2.1.0
     for extra in EXTRAS:
         for requirement in requirements_on_linux(requires_dist, python, extra, architecture):
             if requirement.name.lower() != "torch" or "extra" not in str(requirement.marker):
                 continue
             for specifier in requirement.specifier:
                 floor = specifier.version.removesuffix(".*")
-                is_below = specifier.operator in (">=", "~=", "==") and held < Version(Version(floor).base_version)
-                if is_below or (specifier.operator == ">" and held <= Version(floor)):
+                is_below = specifier.operator in (">=", "~=", "==") and release < Version(Version(floor).base_version)
+                if is_below or (specifier.operator == ">" and release <= Version(floor)):
                     return extra, f"torch{specifier}"
     return None
 
