@@ -1,13 +1,17 @@
 """Runs last in a build: gives the image's variables to login shells, ssh and `su -`, which start without them.
 
+On a notebook base it also makes Jupyter's Python kernel the image's own Python.
+
 login.py [NAME ...]   the names are those of the row's `env`
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +21,8 @@ NAMES = (
     *("CUDA_HOME", "TORCH_CUDA_ARCH_LIST"),
 )
 OF_THE_USER = ("HOME", "USER", "LOGNAME", "SHELL")
+# The base's packages, such as ipykernel and pandas, come after the image's own.
+START_KERNEL = "import site; site.addsitedir({!r}); from ipykernel.kernelapp import main; main()"
 
 
 def write_profile(path: str, variables: dict[str, str]) -> None:
@@ -29,11 +35,28 @@ def write_profile(path: str, variables: dict[str, str]) -> None:
 
 
 def follow_conda() -> None:
-    """On a conda base, root's shell activates conda after the profile, which puts its Python first."""
-    bashrc = Path("/root/.bashrc")
-    if bashrc.is_file() and b"conda" in bashrc.read_bytes():
-        with bashrc.open("a") as file:
-            file.write(f'\nexport PATH={sys.prefix}/bin:"$PATH"\n')
+    """Put the image's Python first again in each user's shell that activates conda after the profile."""
+    for bashrc in [Path("/root/.bashrc"), Path("/etc/skel/.bashrc"), *Path("/home").glob("*/.bashrc")]:
+        if bashrc.is_file() and b"conda" in bashrc.read_bytes():
+            with bashrc.open("a") as file:
+                file.write(f'\nexport PATH={sys.prefix}/bin:"$PATH"\n')
+
+
+def redirect_kernel() -> None:
+    """Make the default kernel of the base's Jupyter run the Python that has torch."""
+    others = [folder for folder in os.get_exec_path() if not folder.startswith(f"{sys.prefix}/")]
+    jupyter = shutil.which("jupyter", path=os.pathsep.join(others))
+    if jupyter is None:
+        return
+    prefix = Path(jupyter).resolve().parents[1]
+    kernel = prefix / "share/jupyter/kernels/python3/kernel.json"
+    if not kernel.is_file():
+        return
+    # Another Python's packages cannot be borrowed, so the row must then bring ipykernel.
+    borrowed = sorted(prefix.glob(f"lib/python3.{sys.version_info.minor}/*-packages"))
+    start = ["-c", START_KERNEL.format(str(borrowed[0]))] if borrowed else ["-m", "ipykernel_launcher"]
+    settings = {**json.loads(kernel.read_bytes()), "argv": [sys.executable, *start, "-f", "{connection_file}"]}
+    kernel.write_text(json.dumps(settings, indent=1), "utf-8")
 
 
 def write_environment(variables: dict[str, str]) -> None:
@@ -49,4 +72,5 @@ if __name__ == "__main__":
     variables = {name: os.environ[name] for name in names if name in os.environ}
     write_profile(os.environ["PATH"], variables)
     follow_conda()
+    redirect_kernel()
     write_environment({"PATH": os.environ["PATH"], **variables})

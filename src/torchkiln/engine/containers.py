@@ -34,6 +34,7 @@ class ContainerSpec:
     through_entrypoint: bool = False  # pass the command to the image's entrypoint instead of replacing it
     files: Mapping[str, bytes] = field(default_factory=dict)  # by plain name
     files_dir: str = "/files"  # where the container finds them
+    kill_at: str | None = None  # text in the last lines of output on which it ends, as if its time had run out
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def run_container(engine: Engine, spec: ContainerSpec, access: Access) -> Ended 
                     api.start(owner.name)
                 except APIError as error:
                     return NotStarted(str(error.explanation or error))
-                return _finish(engine, owner.name, spec.timeout)
+                return _finish(engine, owner.name, spec)
         finally:
             # If the engine has gone, the first error says more, and `remove_leftovers` gets the container later.
             with uninterrupted(), suppress(MachineError), engine_errors("remove a container"):
@@ -112,13 +113,15 @@ def _create(engine: Engine, spec: ContainerSpec, access: Access, name: str, labe
     )
 
 
-def _finish(engine: Engine, name: str, timeout: float) -> Ended:
+def _finish(engine: Engine, name: str, spec: ContainerSpec) -> Ended:
     # Polled, because the SDK's `wait` has no working time limit over ssh.
     api = engine.client.api
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + spec.timeout
     pause = 0.01
     state: dict[str, Any]
     while (state := api.inspect_container(name)["State"])["Running"] and time.monotonic() < deadline:
+        if spec.kill_at and spec.kill_at.encode() in api.logs(name, tail=20):
+            break
         time.sleep(pause)
         pause = min(pause * 1.5, 0.2)
     if state["Running"]:

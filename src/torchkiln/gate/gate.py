@@ -1,4 +1,4 @@
-"""The gate: inspect, train, trials, compile, test. It is the same on every runner."""
+"""The gate: inspect, train, trials, compile, start, test. It is the same on every runner."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.inspection import Contents, Inspection, inspect
 from torchkiln.gate.launcher import Launcher
 from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.start import start_image
 from torchkiln.gate.toolchain import try_toolchain
 from torchkiln.gate.training import Training, train
 from torchkiln.gate.trials import Trial, run_trials, summary_of
@@ -72,12 +73,14 @@ def run_gate(
                 raise ImageError(seen, "Install a CUDA build of torch in the image.")
             if device is None:
                 gate.compile()
+                gate.start()
                 gate.leave_the_rest()
             else:
                 with ExitStack() as cards:
                     gate.train(device, cards)
                     gate.run_trials()
                     gate.compile()
+                    gate.start()
                     gate.test()
     except ImageError as error:
         failure, output = scrub(error.message, image.env), scrub(error.output, image.env)
@@ -163,6 +166,17 @@ class _Gate:
             step.summary = tried.summary
         if self.claims.flavor == "devel" and not self.launcher.gpus:
             self._leave_out("running the CUDA extension")
+
+    def start(self) -> None:
+        if self.inspection.case is None:
+            return
+        with self.progress.step("start") as step:
+            started = start_image(self.launcher, self.inspection.case)
+            self._log(step, started.output)
+            step.summary = started.summary
+            if started.not_judged:
+                self._leave_out(f"the image's own command ({started.not_judged})")
+            self._judge(started.findings, started.output)
 
     def test(self) -> None:
         tests = [("test", command) for command in self.claims.tests]

@@ -14,6 +14,7 @@ SUFFIXES = (".py", ".sh", ".cu", ".cpp", ".toml", ".json")
 # What the checks call outside this folder. A verdict is the same on every runner, so no runner is among them.
 ALSO_JUDGING = (
     "compat/__init__.py",
+    "compat/cuda_packages.py",
     "compat/markers.py",
     "compat/torch_extra.py",
     "matrix/check_names.py",

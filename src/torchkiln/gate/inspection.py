@@ -12,6 +12,7 @@ from torchkiln.errors import MachineError
 from torchkiln.gate import entrypoint, probe
 from torchkiln.gate.checks import configuration, hardware, imports, judge
 from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
+from torchkiln.gate.checks.system_libraries import PROGRAMS
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import blame_from_output, blame_stand_in
 from torchkiln.gate.launcher import Launcher, portable_bytes
@@ -71,6 +72,7 @@ class Inspection:
     not_run: tuple[str, ...] = ()
     can_compile: bool = True  # a C compiler works
     listing: tuple[str, ...] = ()
+    case: Case | None = None  # all that the probe saw, if the image has torch
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) 
             contents=_contents(case),
             torch_archs=facts.torch.archs,
             gpu_imports=tuple(imports.left_for_the_gpu(case)),
-            not_run=tuple(f"import {name} (it needs a network or a display)" for name in imports.left_untried(case)),
+            not_run=_not_run(case),
+            case=case,
             can_compile=not facts.c_compiler_error,
             listing=facts.listing,
         )
@@ -128,6 +131,13 @@ def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) 
     if not runner.is_in_place:
         findings += configuration.credentials_left_in(image, _credential_files(attempt))
     return replace(found, findings=_errors_first(findings))
+
+
+def _not_run(case: Case) -> tuple[str, ...]:
+    left_out = [f"import {name} (it needs a network or a display)" for name in imports.left_untried(case)]
+    if not case.facts.files.is_complete:
+        left_out.append("reading all of the image's files (it needs a longer `timeout`)")
+    return tuple(left_out)
 
 
 @cache
@@ -194,8 +204,9 @@ def _run_probe(launcher: Launcher, claims: Claims) -> _Attempt:
     if claims.locked:
         arguments.append("--dependencies")
         arguments += [f"--with-extras={line}" for line in (*claims.locked, *claims.overrides) if "[" in line]
-    if launcher.image.cmd and not launcher.image.entrypoint:
-        arguments.append(f"--command={launcher.image.cmd[0]}")
+    arguments += [f"--command={word}" for word in (*launcher.image.entrypoint, *launcher.image.cmd)]
+    arguments += [f"--volume={volume}" for volume in launcher.image.volumes]
+    arguments += sorted({f"--program={program}" for program, _ in PROGRAMS.values()})
     # A cluster may name the user that it puts in place of root, which would hide that the image does not.
     env = {} if launcher.image.env.get("USER") else {"USER": ""}
     outcome = launcher.run_python(f"{FILES_DIR}/{PROBE}", *arguments, files={PROBE: probe_archive()}, env=env)

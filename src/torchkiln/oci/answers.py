@@ -45,12 +45,23 @@ class _Tags(_Answer):
     tags: list[str] | None
 
 
+class _HealthCheck(_Answer):
+    Test: list[str] | None = None
+    Timeout: int | None = None
+    StartPeriod: int | None = None
+
+
 class _Settings(_Answer):
     User: str | None = None
     Entrypoint: list[str] | None = None
     Cmd: list[str] | None = None
     Env: list[str] | None = None
     WorkingDir: str | None = None
+    Healthcheck: _HealthCheck | None = None
+    ExposedPorts: dict[str, Any] | None = None
+    Volumes: dict[str, Any] | None = None
+    StopSignal: str | None = None
+    Shell: list[str] | None = None
     Labels: dict[str, str] | None = None
 
 

@@ -6,6 +6,15 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class HealthCheck:
+    """The command with which the engine asks a container whether it is healthy."""
+
+    command: tuple[str, ...]  # with the image's shell before it, if it was written in shell form
+    timeout: float = 30
+    start_period: float = 0
+
+
+@dataclass(frozen=True)
 class ImageConfig:
     reference: str  # an image id on an engine, `repository@digest` in a registry: never a tag
     platform: str  # "linux/amd64"
@@ -17,6 +26,10 @@ class ImageConfig:
     cmd: tuple[str, ...] = ()
     diff_ids: tuple[str, ...] = field(default=(), repr=False)  # each layer's digest before compression, lowest first
     workdir: str = ""
+    healthcheck: HealthCheck | None = None
+    ports: tuple[str, ...] = ()  # as "8888/tcp"
+    volumes: tuple[str, ...] = ()
+    stop_signal: str = "SIGTERM"
 
     @classmethod
     def of(
@@ -34,4 +47,19 @@ class ImageConfig:
             cmd=tuple(settings.get("Cmd") or ()),
             diff_ids=tuple(diff_ids),
             workdir=settings.get("WorkingDir") or "",
+            healthcheck=_health_check(settings),
+            ports=tuple(settings.get("ExposedPorts") or ()),
+            volumes=tuple(settings.get("Volumes") or ()),
+            stop_signal=settings.get("StopSignal") or "SIGTERM",
         )
+
+
+def _health_check(settings: Mapping[str, Any]) -> HealthCheck | None:
+    declared = settings.get("Healthcheck") or {}
+    form, *command = declared.get("Test") or ["NONE"]
+    if form == "NONE" or not command:
+        return None
+    if form == "CMD-SHELL":
+        command = [*(settings.get("Shell") or ["/bin/sh", "-c"]), *command]
+    timeout, start_period = ((declared.get(name) or 0) / 1e9 for name in ("Timeout", "StartPeriod"))  # nanoseconds
+    return HealthCheck(tuple(command), timeout or HealthCheck.timeout, start_period)

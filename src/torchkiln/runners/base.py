@@ -54,6 +54,7 @@ class Job:
     user: str | None = None  # a numeric id in place of the image's own user
     through_entrypoint: bool = False  # pass the command to the image's entrypoint instead of replacing it
     node: str | None = None  # run where an earlier job did
+    kill_at: str | None = None  # text in the output on which the job ends, as if its time had run out
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Runner(ABC):
     description = "is ready"  # for `doctor`, once it has opened
     cannot_judge: tuple[str, ...] = ()  # the checks whose findings would be about the runner
     is_in_place = False  # there is no container, so the driver, the variables and the logins are the machine's
+    cannot_start = ""  # why it must not run the image's own command, if it must not
 
     @classmethod
     @abstractmethod

@@ -26,6 +26,7 @@ FOR_THE_RUNTIME = ("NVIDIA_REQUIRE_", "CUDA_VERSION")
 
 class InPlaceRunner(Runner):
     is_in_place = True
+    cannot_start = "it cannot be seen from inside"
     cannot_judge = (
         # The driver is the host's, and the platform sets these variables.
         "compat-driver-first",

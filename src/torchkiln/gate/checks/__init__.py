@@ -5,7 +5,17 @@ To add one, list it here, name it in `matrix/check_names.py` and describe it in 
 
 from collections.abc import Callable, Iterator
 
-from torchkiln.gate.checks import distributions, driver, extensions, hardware, imports, installed, libraries, system
+from torchkiln.gate.checks import (
+    applications,
+    distributions,
+    driver,
+    extensions,
+    hardware,
+    imports,
+    installed,
+    libraries,
+    system,
+)
 from torchkiln.gate.checks.facts import Case
 from torchkiln.gate.findings import Finding
 
@@ -23,6 +33,7 @@ FOR_EVERY_TORCH: tuple[Check, ...] = (
     installed.pip_install,
     imports.standard_modules,
     imports.packages,
+    imports.alone,
     distributions.torch_too_old,
     distributions.missing_dependencies,
     distributions.source_versions,
@@ -34,6 +45,11 @@ FOR_EVERY_TORCH: tuple[Check, ...] = (
     system.temporary_folder,
     system.certificates,
     system.torch_variables,
+    applications.editable_sources,
+    applications.programs,
+    applications.files,
+    applications.environment,
+    applications.sessions,
     extensions.torchvision,
     extensions.others,
     extensions.compiled_for_another_torch,
@@ -49,6 +65,7 @@ FOR_GPUS: tuple[Check, ...] = (
     libraries.two_cuda_majors,
     extensions.without_cuda,
     extensions.compiled_without_kernels,
+    applications.gpu_packages,
     distributions.triton,
     driver.devices_hidden,
     driver.devices_not_requested,

@@ -1,6 +1,7 @@
 """What the probe saw. A field named `error`, or ending so, is None where all went well."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Literal
 
 from packaging.requirements import Requirement
@@ -19,6 +20,7 @@ class Import:
     module: str
     package: str
     error: str | None = None
+    traceback: tuple[str, ...] = ()  # the files of packages in it, the innermost last
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,47 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class GpuLibrary:
+    """A package's library that needs CUDA's libraries, and does not link to torch."""
+
+    package: str
+    path: str
+    lacks: tuple[str, ...] = ()  # those that are nowhere at hand
+
+
+@dataclass(frozen=True)
+class SymbolOwner:
+    """The library that should export a symbol that the loader called undefined."""
+
+    symbol: str
+    name: str
+    path: str
+    package: str | None = None
+    was_replaced: bool = False  # it is not the file that its package installed
+
+
+@dataclass(frozen=True)
+class Session:
+    """A Jupyter kernel or a login shell, and the torch that its Python finds."""
+
+    kind: Literal["kernel", "ssh", "terminal"]
+    name: str = ""
+    prefix: str = ""  # the environment of the Jupyter that starts the kernel
+    has_torch: bool = False  # the one that the gate tests
+    other_torch: str | None = None  # the folder of another
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a walk over the image's files found."""
+
+    damaged: dict[str, str] = field(default_factory=dict)  # what each file with the name of weights really is
+    high_owners: dict[str, int] = field(default_factory=dict)  # ids that a rootless engine cannot map
+    is_complete: bool = True
+
+
+@dataclass(frozen=True)
 class Pip:
     present: bool = True
     other_installers: tuple[str, ...] = ()
@@ -151,14 +194,23 @@ class Facts:
     compiler_error: str | None = None  # only where a compiler is promised
     c_compiler_error: str | None = None
     asked_for: tuple[str, ...] = ()  # the packages that the row names, or that were installed by name
-    requirements: dict[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # of torch's family, and of each package that was imported
+    has_c_compiler: bool = False
+    programs: tuple[str, ...] = ()  # those of system_libraries.PROGRAMS that are on PATH
+    modules: dict[str, str] = field(default_factory=dict)  # the package of each top-level module
+    imports_alone: tuple[Import, ...] = ()  # without torch before them
+    symbol_owners: tuple[SymbolOwner, ...] = ()
+    gpu_libraries: tuple[GpuLibrary, ...] = ()
+    editable_folders: dict[str, str] = field(default_factory=dict)  # by package
+    lost_sources: dict[str, str] = field(default_factory=dict)  # those of them that are absent or empty
+    files: Files = field(default_factory=Files)
+    complaints: dict[str, str] = field(default_factory=dict)  # the command that printed each
+    sessions: tuple[Session, ...] = ()
+    requirements: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by package, without most extras
     dependencies: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of every package, for a row with a lock
     lost_libraries: dict[str, dict[str, str]] = field(default_factory=dict)  # by package, what became of each
     clashes: tuple[Clash, ...] = ()
     dead_scripts: dict[str, str] = field(default_factory=dict)  # why each cannot start
-    command_error: str | None = None  # why the image's CMD cannot
+    command_error: str | None = None  # why the image's own command cannot
     module_errors: dict[str, str] = field(default_factory=dict)  # by standard module
     refused_variables: dict[str, str] = field(default_factory=dict)  # what torch says of each
     certificates: Certificates = field(default_factory=Certificates)
@@ -168,6 +220,11 @@ class Facts:
 
 def runs_as_root(image: ImageConfig) -> bool:
     return image.user.partition(":")[0] in ("", "0", "root")
+
+
+def is_in_volume(image: ImageConfig, path: str) -> bool:
+    """Return whether the image declares a volume for this path, so that its users are to mount it."""
+    return any(PurePosixPath(path).is_relative_to(volume) for volume in image.volumes)
 
 
 @dataclass(frozen=True)

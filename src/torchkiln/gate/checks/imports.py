@@ -3,25 +3,16 @@
 import re
 from collections.abc import Iterator
 
-from packaging.specifiers import SpecifierSet
-
-from torchkiln import compat
-from torchkiln.gate.checks import extensions
+from torchkiln.gate.checks import advice, applications, extensions
 from torchkiln.gate.checks.facts import Case, Import
 from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import Finding, Level, listed
 
-# Inspection has none of these, on purpose.
-_NEEDS_DRIVER = re.compile(
-    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so\b|undefined symbol: (cu|nvml)[A-Z]|no NVIDIA driver|nvidia-smi"
-    r"|no CUDA(-capable)? (GPUs?|devices?)|0 active drivers|driver version is insufficient|InsufficientDriver"
-    r"|NVML Shared Library Not Found|CUDA_ERROR_NO_DEVICE|CUDA (driver library|is not available|Setup failed)"
-    r"|requires (a GPU|CUDA)",
-    re.IGNORECASE,
-)
+# Inspection has no network and no display, on purpose.
 _NEEDS_OUTSIDE = re.compile(
     r"name resolution|Name or service not known|Network is unreachable|NameResolutionError|\bDISPLAY\b"
 )
+_NEEDS_TORCH_FIRST = re.compile(r"lib(torch|c10)\w*\.so|undefined symbol: _Z\w*(3c10|2at|5torch)")
 # Without these torch, pip or a download fails, whatever else is installed.
 _ESSENTIAL_MODULES = ("zlib", "ssl", "ctypes")
 _HEADERS = {
@@ -37,7 +28,7 @@ _HEADERS = {
 
 def left_for_the_gpu(case: Case) -> list[str]:
     """The modules that need a driver to import."""
-    return [each.module for each in _failed(case) if case.is_for_gpus and _NEEDS_DRIVER.search(each.error or "")]
+    return [each.module for each in _failed(case) if case.is_for_gpus and advice.NEEDS_DRIVER.search(each.error or "")]
 
 
 def left_untried(case: Case) -> list[str]:
@@ -47,15 +38,36 @@ def left_untried(case: Case) -> list[str]:
 
 def packages(case: Case) -> Iterator[Finding]:
     excused = {*left_for_the_gpu(case), *left_untried(case), *extensions.broken_packages(case)}
+    explained = {*case.facts.lost_sources, *applications.unloadable_packages(case)}
     for each in _failed(case):
         error = each.error or ""
         is_numpys = case.torch.numpy_error and "numpy" in error.lower()
-        if each.module in excused or is_numpys or _missing_standard_module(case, error):
+        if each.module in excused or each.package in explained or is_numpys or _missing_standard_module(case, error):
             continue
-        installed = f"{each.package} {case.facts.packages.get(each.package, '')}".strip()
-        yield Finding(
-            "import-broken", "error", f"`import {each.module}` ({installed}) fails: {error}", _fix(case, each)
-        )
+        level: Level = "error"
+        if each.package.endswith("triton") and not (case.facts.has_c_compiler or case.claims.compiler):
+            level = "warning"  # it could compile nothing anyway, so this is no worse than having no Triton
+        yield Finding("import-broken", level, f"{_described(case, each)} fails: {error}", _fix(case, each))
+
+
+def alone(case: Case) -> Iterator[Finding]:
+    """Report the packages that import only with the libraries that torch has loaded."""
+    work_after_torch = {each.module for each in case.torch.imports if not each.error}
+    for each in case.facts.imports_alone:
+        if not each.error or each.module not in work_after_torch or each.error.startswith("it hung"):
+            continue
+        if not _NEEDS_TORCH_FIRST.search(each.error):  # an extension's users know to import torch first
+            seen = f"{_described(case, each)} fails unless torch was imported first: {each.error}"
+            yield Finding("import-needs-torch", "warning", seen, _fix(case, each))
+
+
+def _described(case: Case, failed: Import) -> str:
+    installed = f"{failed.package} {case.facts.packages.get(failed.package, '')}".strip()
+    return f"`import {failed.module}` ({installed})"
+
+
+def _fix(case: Case, failed: Import) -> str:
+    return advice.for_import_error(case, failed.error or "", failed.traceback, failed.package)
 
 
 def standard_modules(case: Case) -> Iterator[Finding]:
@@ -81,47 +93,3 @@ def _missing_standard_module(case: Case, error: str) -> str | None:
         if own_error.partition(": ")[2] in error or f"No module named '_{module}'" in error:
             return module
     return None
-
-
-def _fix(case: Case, failed: Import) -> str:
-    error, package = failed.error or "", failed.package
-    if line := install_line(error):
-        headless = f" Or install {package}-headless in its place." if re.fullmatch("opencv.*python", package) else ""
-        return line + headless
-    if wanted := _known_to_work(case, failed):
-        return f'Run `pip install "{wanted}"`, or for a row put that in `packages`.'
-    if unmet := _unmet_requirements(case, package):
-        return f"{package} requires {listed(unmet)}. Install them in one `pip install` with it, or in one lock."
-    if error.startswith("it hung"):
-        return "Raise `timeout` if this machine is slow. The gate has no network for an import to wait on."
-    if absent := re.search(r"No module named '(\w+)'", error):
-        return f"Install the package that provides {absent[1]}."
-    return f"Install a release of {package} that works with torch {case.torch.version} and the other packages."
-
-
-def _known_to_work(case: Case, failed: Import) -> str | None:
-    """The requirement that mends it, where the table of releases has one."""
-    torch, package = case.torch.version or "", failed.package
-    if package == "tensorboard" and "distutils" in (failed.error or ""):
-        return compat.limits(torch).get("setuptools")
-    working, held = compat.working_releases(torch).get(package), case.version_of(package)
-    if working and not (held and SpecifierSet(working).contains(held, prereleases=True)):
-        return package + working
-    if "No module named 'pkg_resources'" in (failed.error or ""):
-        return compat.limits(torch).get("setuptools", "setuptools<81")  # later ones warn of its end, then lack it
-    partner = compat.partners(torch, case.cuda).get(package)
-    if partner and partner != case.facts.packages.get(package, "").partition("+")[0]:
-        return f"{package}=={partner}"
-    return None
-
-
-def _unmet_requirements(case: Case, package: str) -> list[str]:
-    unmet = []
-    for requirement in case.requirements_of(package):
-        held = case.version_of(requirement.name)
-        wanted = f"{requirement.name}{requirement.specifier}"
-        if held is None:
-            unmet.append(f"{wanted} (not installed)")
-        elif not requirement.specifier.contains(held, prereleases=True):
-            unmet.append(f"{wanted} (the image has {held})")
-    return unmet

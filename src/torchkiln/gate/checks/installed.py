@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from packaging.version import InvalidVersion, Version
 
 from torchkiln import compat
+from torchkiln.gate.checks import advice
 from torchkiln.gate.checks.facts import Case, Pip
+from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import Finding
 from torchkiln.target import Target
 
@@ -65,12 +67,13 @@ def python_version(case: Case) -> Iterator[Finding]:
 
 def torch_import(case: Case) -> Iterator[Finding]:
     if not case.torch.imported:
-        yield Finding(
-            "torch-import",
-            "error",
-            f"`import torch` fails: {case.torch.error}",
-            "Mend what the other findings name. If there are none, reinstall torch with its dependencies.",
-        )
+        error = case.torch.error or ""
+        seen = f"`import torch` fails: {error}"
+        fix = install_line(error) or "Fix what the other findings name, or else reinstall torch with its dependencies."
+        if library := advice.owner_of_symbol(case, error):
+            seen = f"`import torch` fails, as {library.name} lacks a symbol: {error}"
+            fix = advice.for_library(case, library)
+        yield Finding("torch-import", "error", seen, fix)
     elif case.torch.error:
         yield Finding(
             "probe-failed",
@@ -136,6 +139,14 @@ def compiler(case: Case) -> Iterator[Finding]:
             f"but {case.facts.c_compiler_error}",
             "Install gcc and Python's headers (python3-dev for a distribution's Python), "
             "or add `ENV TORCH_DISABLE_NATIVE_JIT=1`.",
+        )
+    elif case.facts.c_compiler_error and case.facts.has_c_compiler and case.is_for_gpus and case.version_of("triton"):
+        yield Finding(
+            "compiler-missing",
+            "warning",
+            f"The image has Triton and a C compiler, and cannot compile: {case.facts.c_compiler_error}",
+            f"Install Python's headers (python{compat.major_minor(case.facts.python)}-dev for a distribution's Python) "
+            "and libc6-dev, and leave them out of any step that trims the image.",
         )
 
 

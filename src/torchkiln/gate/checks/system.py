@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchkiln.gate.checks.facts import Case, runs_as_root
+from torchkiln.gate.checks.facts import Case, is_in_volume, runs_as_root
 from torchkiln.gate.findings import Finding, listed
 
 # Only a build of an extension reads it.
@@ -23,14 +23,18 @@ def scripts(case: Case) -> Iterator[Finding]:
 
 
 def default_command(case: Case) -> Iterator[Finding]:
-    if case.facts.command_error:
+    if (
+        case.facts.command_error
+        and not case.image.entrypoint
+        and not is_in_volume(case.image, "".join(case.image.cmd[:1]))
+    ):
         seen = f"`docker run` fails without a command, as the image's CMD {case.facts.command_error}."
-        yield Finding("entrypoint-broken", "warning", seen, "Correct CMD.")
+        yield Finding("entrypoint-broken", "error", seen, "Correct CMD.")
 
 
 def caches(case: Case) -> Iterator[Finding]:
     closed = case.facts.user.closed_caches
-    if closed and _ran_as_the_images_user(case):
+    if closed and ran_as_the_images_user(case):
         yield Finding(
             "cache-not-writable",
             "warning",
@@ -42,7 +46,7 @@ def caches(case: Case) -> Iterator[Finding]:
 
 def temporary_folder(case: Case) -> Iterator[Finding]:
     user = case.facts.user
-    if user.closed_tmp and _ran_as_the_images_user(case):
+    if user.closed_tmp and ran_as_the_images_user(case):
         seen = f"The image's user cannot write {user.closed_tmp}, where compilers, pip and data loaders keep files."
         yield Finding("tmp-not-writable", "warning", seen, f"Run `install -d -m 1777 {user.closed_tmp}`.")
     elif not user.tmp_is_for_all:
@@ -50,8 +54,8 @@ def temporary_folder(case: Case) -> Iterator[Finding]:
         yield Finding("tmp-not-writable", "warning", seen, "Run `install -d -m 1777 /tmp`.")
 
 
-def _ran_as_the_images_user(case: Case) -> bool:
-    """A cluster may put another in its place."""
+def ran_as_the_images_user(case: Case) -> bool:
+    """Return whether the probe ran as the image's own user. A cluster may put another in its place."""
     if runs_as_root(case.image):
         return case.facts.uid == 0
     return case.image.user.partition(":")[0] in (str(case.facts.uid), case.facts.user.name)

@@ -1,7 +1,15 @@
-"""Which apt package holds a library that a wheel expects of the system. The names are Debian's and Ubuntu's."""
+"""Which apt package holds a library or a program that a wheel expects. The names are Debian's and Ubuntu's."""
 
 import re
 
+# The packages that are of no use without a program, with that program and its apt package.
+PROGRAMS = {
+    "ffmpeg-python": ("ffmpeg", "ffmpeg"),
+    "openai-whisper": ("ffmpeg", "ffmpeg"),
+    "whisperx": ("ffmpeg", "ffmpeg"),
+    "pdf2image": ("pdftoppm", "poppler-utils"),
+    "pytesseract": ("tesseract", "tesseract-ocr"),
+}
 _PACKAGES = {
     "libGL": "libgl1",
     "libEGL": "libegl1",
@@ -52,8 +60,13 @@ def install_line(error: str) -> str | None:
         return None
     if package == "libgl1":  # OpenCV and Qt go on to miss GLib
         package += " libglib2.0-0"
-    names = ", ".join(f'"{name}"' for name in package.split())
-    return f"Run `apt-get install {package}`, or for a row set apt = [{names}]."
+    return apt_line(package)
+
+
+def apt_line(packages: str) -> str:
+    """Return the advice to install these apt packages."""
+    names = ", ".join(f'"{name}"' for name in packages.split())
+    return f"Run `apt-get install {packages}`, or for a row set apt = [{names}]."
 
 
 def _apt_package(error: str) -> str | None:

@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import sys
 import time
 from typing import Any
@@ -18,6 +19,8 @@ from . import (
     distributions,
     driver,
     elf,
+    files,
+    gpu_code,
     imports,
     interpreter,
     libraries,
@@ -25,6 +28,7 @@ from . import (
     loader,
     packages,
     scripts,
+    sessions,
     tools,
     user,
     variables,
@@ -42,7 +46,9 @@ def main() -> None:
     parser.add_argument("--package", action="append", default=[], help="one that the row names")
     parser.add_argument("--dependencies", action="store_true", help="list every package's requirements")
     parser.add_argument("--with-extras", action="append", default=[], help="a requirement of the row's that has some")
-    parser.add_argument("--command", help="the program of the image's CMD")
+    parser.add_argument("--command", action="append", default=[], help="a word of the image's ENTRYPOINT and CMD")
+    parser.add_argument("--volume", action="append", default=[], help="one that the image declares")
+    parser.add_argument("--program", action="append", default=[], help="one to look for on PATH")
     parser.add_argument("--only-credentials", action="store_true")
     parser.add_argument("--in-place", action="store_true", help="the driver and the logins here are a machine's")
     options = parser.parse_args()
@@ -70,9 +76,12 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
     if "tensorboard" in installed:
         modules["torch.utils.tensorboard"] = "tensorboard"
     child = Child(lambda: with_torch.run(extensions, modules, options.seconds / 4)) if folder else None
+    requested = {module: name for module, name in modules.items() if name in asked_for and "." not in module}
+    alone = Child(lambda: imports.try_each_alone(requested, options.seconds / 4))
+    editable = distributions.editable_folders(installed)
     family = [installed[name] for name in ("torch", "torchvision", "torchaudio") if name in installed]
 
-    facts = {
+    facts: dict[str, Any] = {
         "executable": sys.executable,
         "executable_closed": libraries.closed_part(sys.executable),
         "machine": elf.MACHINE,
@@ -86,17 +95,28 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
         "nvcc": tools.nvcc_version(),
         "compiler_error": tools.compiler_error() if options.compiler else None,
         "c_compiler_error": tools.compiler_error(["c"]),
+        "has_c_compiler": tools.has_c_compiler(),
+        "programs": [name for name in options.program if shutil.which(name)],
         "asked_for": asked_for,
-        "requirements": {each.name: imports.requirements_of(each) for each in [*family, *chosen]},
+        "modules": distributions.module_owners(installed),
+        "editable_folders": editable,
+        "lost_sources": {name: path for name, path in editable.items() if _is_absent_or_empty(path)},
+        "requirements": {each.name: imports.requirements_of(each) for each in installed.values()},
         "dependencies": distributions.dependencies(installed, options.with_extras) if options.dependencies else {},
         "lost_libraries": {each.name: packages.lost_libraries(each) for each in family if each.name != "torch"},
         "clashes": distributions.clashes(),
         "dead_scripts": scripts.dead_scripts(installed.values()),
-        "command_error": _command_error(options.command),
+        "command_error": _command_error(options.command[0]) if options.command else None,
         "module_errors": interpreter.module_errors(),
         "certificates": interpreter.certificates(),
         "user": user.describe(installed),
     }
+    if not options.in_place:  # the files and the shell's profiles are a whole machine's
+        mounts = set(driver.mount_points()).difference(["/", *map(os.path.normpath, options.volume)])
+        facts["files"] = files.walk("/", mounts, time.monotonic() + options.seconds / 8)
+        facts["complaints"] = sessions.complaints()
+        facts["sessions"] = sessions.describe(folder, options.command) if folder else []
+    imports_alone = alone.wait(deadline).facts.get("imports", [])
     if not folder or not child:
         return facts
 
@@ -109,16 +129,31 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
     torch["archs"] = torch.get("archs") or sorted({arch for each in kernels for arch in elf.gpu_archs(each)})
     if torch.pop("variables_error", None) or not torch.get("imported"):
         facts["refused_variables"] = variables.refused(deadline)
+    errors = [result.error, torch.get("torchvision_error"), *torch.get("load_errors", {}).values()]
+    errors += [each["error"] for each in (*torch.get("imports", ()), *imports_alone)]
+    owners = [gpu_code.symbol_owner(error, search, installed.values()) for error in set(errors) if error]
     return {
         **facts,
         "torch": torch,
+        "imports_alone": imports_alone,
+        "symbol_owners": list(filter(None, owners)),
+        "gpu_libraries": gpu_code.describe(installed.values(), search, loaded),
         "libraries": libraries.Trail(search, loaded, installed.values()).of(folder, inherited),
         "driver_files": driver.files(search, kernels[0], inherited, driver.mount_points(), options.in_place),
     }
 
 
-def _command_error(command: str | None) -> str | None:
-    why = scripts.why_not_runnable(command) if command else None
+def _is_absent_or_empty(folder: str) -> bool:
+    try:
+        return not os.listdir(folder)
+    except PermissionError:
+        return False
+    except OSError:
+        return True
+
+
+def _command_error(command: str) -> str | None:
+    why = scripts.why_not_runnable(command)
     return why and f"{command} {why}"
 
 

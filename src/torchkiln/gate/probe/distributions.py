@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import sys
+import urllib.parse
 from collections import defaultdict
 from typing import Any, Iterator, NamedTuple
 
@@ -33,6 +34,18 @@ class Distribution(NamedTuple):
     @property
     def is_editable(self) -> bool:
         return bool(re.search(r'"editable":\s*true', text_of(f"{self.folder}/direct_url.json")))
+
+    @property
+    def editable_folder(self) -> str | None:
+        """Return the folder of its source, if it is an editable install."""
+        url = re.search(r'"file://([^"]+)"', text_of(f"{self.folder}/direct_url.json"))
+        return urllib.parse.unquote(url.group(1)) if url and self.is_editable else None
+
+    def has_changed(self, path: str) -> bool:
+        """Return whether one of its files has another size than it was installed with."""
+        name = os.path.relpath(path, os.path.realpath(self.root))
+        size = re.search(rf"(?m)^{re.escape(name)},.*,(\d+)$", text_of(f"{self.folder}/RECORD"))
+        return size is not None and int(size.group(1)) != os.path.getsize(path)
 
     def files(self) -> dict[str, str]:
         """The hash of each file that it installed, by its path from `root`, whether or not it is still there."""
@@ -107,6 +120,26 @@ def dependencies(installed: dict[str, Distribution], roots: list[str]) -> dict[s
         name: [line for line in own if name in with_extras or "extra" not in line.partition(";")[2]]
         for name, own in found.items()
     }
+
+
+def module_owners(installed: dict[str, Distribution]) -> dict[str, str]:
+    """Return the distribution of each top-level module. A namespace that several share has none."""
+    owners = defaultdict(set)
+    for each in installed.values():
+        for path in each.files():
+            top_level = re.match(r"(\w+)(/|\.py$|\..*so$)", path)
+            if top_level and _is_public(top_level.group(1)):
+                owners[top_level.group(1)].add(each.name)
+    return {module: min(names) for module, names in owners.items() if len(names) == 1}
+
+
+def editable_folders(installed: dict[str, Distribution]) -> dict[str, str]:
+    """Return the source folder of each editable install, with those of `setup.py develop`."""
+    folders = {name: each.editable_folder or "" for name, each in installed.items()}
+    for root in sys.path:
+        for link in glob.glob(f"{glob.escape(root)}/*.egg-link"):
+            folders[normalised(os.path.basename(link)[: -len(".egg-link")])] = text_of(link).partition("\n")[0]
+    return {name: folder for name, folder in folders.items() if folder}
 
 
 def clashes() -> list[dict[str, Any]]:

@@ -122,6 +122,15 @@ def mentions(library: Elf, prefix: bytes, rest: bytes) -> list[str]:
     return sorted(found)
 
 
+def exports(library: Elf) -> Iterator[str]:
+    """Yield the names of the symbols that a library defines."""
+    names_at = next((start for name, start, _ in library.sections if name == ".dynstr"), 0)
+    for data, start, end in _sections(library, ".dynsym"):
+        for name, section in struct.iter_unpack("<I2xH16x", data[start : end - (end - start) % 24]):
+            if section:
+                yield _string(data, names_at + name)
+
+
 def gpu_archs(library: Elf) -> list[str]:
     """The GPUs that its kernels were compiled for, as "sm_86", "sm_90a" or "compute_120"."""
     found: set[str] = set()

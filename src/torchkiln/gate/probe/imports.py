@@ -1,18 +1,20 @@
-"""Imports the packages that an image is there for, each in a process of its own."""
+"""Imports the packages that an image is there for, each in a process of its own: alone, and after torch."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
+import re
 import sys
 import time
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
-from .distributions import Distribution, name_in
+from .distributions import Distribution, name_in, text_of
 from .isolation import Child
 
 _AT_ONCE = 2
+_REACHED_TORCH = 117  # an exit code
 # torch and torchvision are put to use elsewhere. The others are never imported by their users.
 _LEFT_OUT = {"torch", "torchvision", "pip", "setuptools", "wheel"}
 
@@ -48,19 +50,32 @@ def requirements_of(distribution: Distribution) -> list[str]:
     return [line for line in distribution.requires() if "extra" not in line or name_in(line) == "torch"]
 
 
+def try_each_alone(modules: dict[str, str], seconds: float) -> Iterator[dict[str, Any]]:
+    """Import each module as `try_each` does, from a process that has not imported torch."""
+    return _try_each(_import_alone, modules, seconds)
+
+
 def try_each(modules: dict[str, str], seconds: float) -> Iterator[dict[str, Any]]:
-    """`modules` gives the distribution of each. One that hangs is given up after `seconds`."""
+    """Import each module for at most `seconds`, and yield the results last. `modules` gives each one's distribution."""
+    return _try_each(_import, modules, seconds)
+
+
+def _try_each(
+    load: Callable[[str], list[dict[str, Any]]], modules: dict[str, str], seconds: float
+) -> Iterator[dict[str, Any]]:
     results = []
     running: list[tuple[str, Child]] = []
     waiting = list(modules)
     while waiting or running:
         while waiting and len(running) < _AT_ONCE:
             module = waiting.pop(0)
-            running.append((module, Child(functools.partial(_import, module))))
+            running.append((module, Child(functools.partial(load, module))))
         module, child = running.pop(0)
         yield {"trying": f"`import {module}`"}
-        error = child.wait(time.monotonic() + seconds).error
-        results.append({"module": module, "package": modules[module], "error": error})
+        _, error, traceback = child.wait(time.monotonic() + seconds)
+        if error and error.startswith(f"it exited with code {_REACHED_TORCH}"):
+            error = None
+        results.append({"module": module, "package": modules[module], "error": error, "traceback": traceback})
     yield {"imports": results}
 
 
@@ -74,3 +89,20 @@ def _import(module: str) -> list[dict[str, Any]]:
     sys.argv = [""]  # some read it as they load
     importlib.import_module(module)
     return []
+
+
+def _import_alone(module: str) -> list[dict[str, Any]]:
+    """Import a module. If it imports torch before any other compiled package, the rest has been tried after torch."""
+    harmless = _compiled_packages() | {"numpy"}
+
+    def exit_at_torch(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import" and arguments[0].partition(".")[0] == "torch" and _compiled_packages() <= harmless:
+            os._exit(_REACHED_TORCH)
+
+    if sys.version_info >= (3, 8):
+        sys.addaudithook(exit_at_torch)
+    return _import(module)
+
+
+def _compiled_packages() -> set[str]:
+    return set(re.findall(r"-packages/(\w+)\S*\.so", text_of("/proc/self/maps")))

@@ -9,7 +9,8 @@ import os
 import select
 import signal
 import time
-from typing import Any, Callable, Iterable, NamedTuple
+import traceback
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from .credentials import scrub
 
@@ -17,6 +18,7 @@ from .credentials import scrub
 class Result(NamedTuple):
     facts: dict[str, Any]  # all that the work yielded before it ended
     error: str | None
+    traceback: Sequence[str] = ()  # the files that the error passed through, the innermost last
 
 
 class Child:
@@ -65,7 +67,7 @@ class Child:
             with contextlib.suppress(ValueError):  # a line that the child's death cut short
                 facts.update(json.loads(line))
         if "_ended" in facts:
-            return Result(facts, facts.pop("_ended"))
+            return Result(facts, facts.pop("_ended"), facts.pop("_traceback", ()))
         last_words = brief(received[self._noise].decode(errors="replace"), last_lines=2)
         return Result(facts, ": ".join(filter(None, [_how_it_died(status, late), last_words])))
 
@@ -78,15 +80,28 @@ def _serve(work: Callable[[], Iterable[dict[str, Any]]], pipe: int) -> None:
                 out.write(json.dumps(facts) + "\n")
         except BaseException as raised:
             error = _described(raised)
+            out.write(json.dumps({"_traceback": _files_in_traceback(raised)}) + "\n")
         out.write(json.dumps({"_ended": error}) + "\n")
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return an error and the errors that led to it, the first cause last."""
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is each for each in chain):
+        chain.append(cause)
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+    return chain
+
+
+def _files_in_traceback(error: BaseException) -> list[str]:
+    frames = [frame for each in _causes(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
+    return [frame.f_code.co_filename for frame in frames if "-packages/" in frame.f_code.co_filename][-50:]
+
+
 def _described(error: BaseException) -> str:
-    """With its first cause, which packages hide behind advice of their own."""
-    first, seen = error, set()
-    while id(first) not in seen:
-        seen.add(id(first))
-        first = first.__cause__ or (None if first.__suppress_context__ else first.__context__) or first
+    """Return an error's text with its first cause, which packages hide behind advice of their own."""
+    first = _causes(error)[-1]
     text = brief(f"{type(error).__name__}: {error}")
     cause = brief(str(first))
     return text if cause in text else f"{text} (from {type(first).__name__}: {cause})"

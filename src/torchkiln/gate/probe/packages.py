@@ -23,9 +23,7 @@ def extension_files(installed: dict[str, Distribution]) -> dict[str, str]:
     """Each library that is linked against torch, with the name of its package."""
     standard = os.path.realpath(os.path.dirname(os.__file__))
     roots = [root for root in sys.path if os.path.isdir(root) and os.path.realpath(root) not in (standard, "/")]
-    for each in installed.values():
-        if each.is_editable:
-            roots += re.findall(r'"file://([^"]+)"', text_of(f"{each.folder}/direct_url.json"))
+    roots += filter(None, (each.editable_folder for each in installed.values()))
 
     found: dict[str, tuple[str, str]] = {}
     for root in roots:

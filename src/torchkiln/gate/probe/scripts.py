@@ -32,13 +32,14 @@ def why_not_runnable(command: str) -> str | None:
     path = shutil.which(command)
     if path is None:
         return "is not executable" if shutil.which(command, mode=os.F_OK) else "is not there"
-    interpreter = _interpreter_of(path)
+    interpreter = interpreter_of(path)
     if interpreter and not shutil.which(interpreter):
         return f"names {interpreter!r}, which is not there"
     return None
 
 
-def _interpreter_of(script: str) -> str | None:
+def interpreter_of(script: str) -> str | None:
+    """Return the program that a script's first lines name."""
     try:
         with open(script, "rb") as file:
             start = os.fsdecode(file.read(1024))
@@ -52,7 +53,7 @@ def _interpreter_of(script: str) -> str | None:
 
 
 def _lacks_its_package(script: str, package: str | None) -> str | None:
-    python = shutil.which(_interpreter_of(script) or "")
+    python = shutil.which(interpreter_of(script) or "")
     if not package or not python or python == sys.executable or not os.path.basename(python).startswith("python"):
         return None
     try:

@@ -81,6 +81,11 @@ def compiler_error(languages: Sequence[str] = ("c++", "c")) -> str | None:
     return None
 
 
+def has_c_compiler() -> bool:
+    variable, names = _COMPILERS["c"]
+    return bool(os.environ.get(variable)) or any(map(shutil.which, names))
+
+
 def nvcc_version() -> str | None:
     homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
     path = os.pathsep.join([os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes if home)])

@@ -118,6 +118,8 @@ class ApptainerRunner(Runner):
             raise MachineError("Apptainer runs a job only as the user who starts it.")
         ended = self._run_once(job)
         while self._do_without(refusal_of(ended)):
+            if job.kill_at and self.cannot_start:  # it is the image's own command, which may be a server
+                return Outcome(None, "")
             ended = self._run_once(job)
         outcome = self.apptainer.outcome(ended)
         return replace(outcome, replaced_user=_replaced_user(job.image), replaced_user_hint=RUNS_AS_CALLER)
@@ -188,6 +190,7 @@ class ApptainerRunner(Runner):
             self._options += USER_NAMESPACE
         elif "network" in refusal.lower() and OWN_NETWORK[0] in self._options:
             self._options = [option for option in self._options if option not in OWN_NETWORK]
+            self.cannot_start = "its ports would be open on this machine's network"
             self.progress.warn("This machine gives a container no network of its own, so the jobs share the host's.")
         elif "overlay" in refusal.lower() and WRITABLE[0] in self._options:
             self._options.remove(WRITABLE[0])

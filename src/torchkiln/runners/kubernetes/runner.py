@@ -125,7 +125,7 @@ class KubernetesRunner(Runner):
             self._live.add(name)
             for manifest in files_manifests(name, job, uid):
                 self._create(partial(cluster.create_files, manifest))
-            outcome = self._follow(name, job.timeout)
+            outcome = self._follow(name, job)
         except KilnError:
             self._pause(0)  # close() took the Job away: that is no fault of the cluster's
             raise
@@ -178,7 +178,7 @@ class KubernetesRunner(Runner):
                 wait.bear(status.Waiting(error.said, status.REFUSED_HINT, stuck=True))
             self._pause(1)
 
-    def _follow(self, name: str, timeout: float) -> Outcome:
+    def _follow(self, name: str, job: Job) -> Outcome:
         wait = _Wait(self._timeouts, self._progress)
         pod_name, node, out_of_time_at, interval = "", None, math.inf, 0.1
         while True:
@@ -198,11 +198,11 @@ class KubernetesRunner(Runner):
                 return Outcome(state.exit_code, state.never_started or self._log(pod_name), node)
             if isinstance(state, status.Waiting):
                 wait.bear(state)
-            elif time.monotonic() >= out_of_time_at:
+            elif time.monotonic() >= out_of_time_at or (job.kill_at and job.kill_at in self._log(pod_name)):
                 # A lost node looks like a hung command, but gives no log, so this raises for it.
                 return Outcome(None, self._log(pod_name), node)
             else:
-                out_of_time_at = min(out_of_time_at, time.monotonic() + timeout)
+                out_of_time_at = min(out_of_time_at, time.monotonic() + job.timeout)
             interval = min(interval * 1.15, 2)
             self._pause(max(0, min(interval, out_of_time_at - time.monotonic())))
 
