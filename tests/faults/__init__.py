@@ -1,4 +1,4 @@
-"""Builds the targets of the Dockerfile beside this file, and inspects them on the real engine."""
+"""Builds the targets of the Dockerfiles beside this file, and inspects them on the real engine."""
 
 import os
 import ssl
@@ -60,9 +60,11 @@ BROKEN = {
 
 
 @contextmanager
-def built_target(engine, base, target):
+def built_target(engine, base, target, dockerfile="Dockerfile", **arguments):
     tag = f"torchkiln-test-fault:{target}-{uuid.uuid4().hex[:8]}"
     build = ["docker", "buildx", "build", "--load", "--tag", tag, "--target", target, "--build-arg", f"IMAGE={base}"]
+    build += ["--file", str(Path(__file__).with_name(dockerfile))]
+    build += [f"--build-arg={name}={value}" for name, value in arguments.items()]
     build += ["--network", os.environ.get("TORCHKILN_NETWORK", "default")]
     build += ["--secret", f"id=ca,src={ssl.get_default_verify_paths().cafile}", str(Path(__file__).parent)]
     built = subprocess.run(build, env=engine.cli_env, capture_output=True, text=True)

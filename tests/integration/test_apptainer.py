@@ -14,6 +14,7 @@ from support.gate_doubles import Recorder, derived
 from support.hpc import apptainer_folder
 from support.in_process import run_here
 from support.project import Project, registry_get, unique
+from support.starting import SERVER, start
 from torchkiln.errors import MachineError
 from torchkiln.gate.host_faults import Needs, blame_from_driver_probe
 from torchkiln.gate.launcher import Launcher
@@ -83,6 +84,12 @@ def test_a_job_gets_its_files_and_variables_as_they_are(subject):
     assert (as_another.output, as_another.replaced_user) == ("0\n", "4321")
     assert run(subject, "printenv", "THROUGH", through_entrypoint=True).output == "1\n"
     assert run(subject, "sh", "-c", "ls /c ~/a /tmp/b 2>/dev/null").output == ""
+
+
+def test_the_images_own_server_is_started_and_stopped(subject):
+    image = replace(subject.image, cmd=SERVER, ports=("8000/tcp",))
+    started = start(subject.runner, image)
+    assert (started.summary, started.findings) == ("listening", ())
 
 
 def test_nothing_of_the_callers_reaches_a_job(reference, tmp_path, monkeypatch):

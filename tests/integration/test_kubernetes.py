@@ -11,6 +11,7 @@ import pytest
 
 from support.cluster import QUOTA, control_plane, documented_yaml, eventually, free_ports
 from support.cluster_node import NAME as NODE
+from support.starting import SERVER, levels, start
 from torchkiln.engine.images import read_config
 from torchkiln.errors import ConfigError, MachineError
 from torchkiln.gate.gate import run_gate
@@ -105,6 +106,13 @@ def test_a_command_gets_its_files_and_gives_its_output_and_exit_code(make_runner
     outcome = make_runner().run(shell(script, files={"big.gz": content}))
     assert outcome.exit_code == 7
     assert set(outcome.output.splitlines()) == {f"{hashlib.sha256(content).hexdigest()}  -", "65532", "café \ufffd"}
+
+
+def test_the_images_own_server_is_started_and_its_job_ends_though_it_ignores_the_stop_signal(make_runner, engine):
+    engine.client.images.pull("python:3.10-slim-bookworm")
+    image = replace(on_node(engine, "python:3.10-slim-bookworm"), cmd=SERVER, ports=("8000/tcp",))
+    started = start(make_runner(), image)
+    assert (started.summary, levels(started)) == ("listening", {"stop-signal-ignored": "warning"})
 
 
 def test_a_suite_larger_than_a_configmap_arrives_whole(make_runner, debian):

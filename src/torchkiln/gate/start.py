@@ -19,6 +19,7 @@ from torchkiln.oci.image import HealthCheck, ImageConfig
 from torchkiln.runners.base import FILES_DIR, Job, Outcome, OutOfResources
 
 STOP_SECONDS = 10
+FIRST_EPHEMERAL_PORT = 32768
 SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 INTERACTIVE = re.compile(rf"{'|'.join(SHELLS)}|i?python[\d.]*")
 INITS = ("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "s6-svscan")  # they pass signals on
@@ -34,6 +35,8 @@ CODE_CANNOT_LOAD = re.compile(
     r"^(\w+\.)*(Import|ModuleNotFound|Syntax|Indentation|Tab)Error\b|: No module named |Could not import module"
     r"|error while loading shared libraries"
 )
+# No argument or input that a user could give makes these go away.
+ALWAYS_A_FAULT = re.compile(r"PermissionError|NameError|AttributeError: module ")
 EXCEPTION = re.compile(r"(\w+\.)*\w*(Error|Exception|Exit|Interrupt)\b")
 NEEDS_GPU = re.compile(
     rf"{advice.NEEDS_DRIVER.pattern}|cannot use CUDA|cuda\.is_available|\b(no|needs? an?|requires? an?) (NVIDIA )?GPU"
@@ -49,10 +52,7 @@ NEEDS = {
         r"|(couldn't|could not|cannot|can't|unable to|failed to) connect|LocalEntryNotFound|connect call failed",
         re.IGNORECASE,
     ),
-    "arguments": re.compile(
-        r"^usage\b|arguments are required|Missing (argument|option|command)|sys\.argv\[",
-        re.IGNORECASE | re.MULTILINE,
-    ),
+    "arguments": re.compile(r"arguments are required|Missing (argument|option|command)", re.IGNORECASE),
     "a secret or a variable": re.compile(
         r"KeyError: '[A-Z][A-Z\d_]+'|(?i:env(ironment)?[ _]var)|: unbound variable|parameter (null or )?not set"
         r"|(?i:field required|invalid token|unauthorized)|/run/secrets|\.env\b"
@@ -63,9 +63,15 @@ NEEDS = {
     "a display": re.compile(r"\bDISPLAY\b|(open|connect to) display"),
     "more GPU memory": re.compile(r"CUDA (error: )?out of memory"),
 }
-MISSING_PATH = re.compile(
-    r"No such file or directory: ['\"]?([^'\"\n]+)"
+USAGE = re.compile(r"^usage\b", re.IGNORECASE | re.MULTILINE)
+WRONG_ARGUMENTS = re.compile("unrecognized arguments|No such option|invalid choice")
+FAILED_PATH = re.compile(
+    r"(?:No such file or directory|Permission denied): ['\"]?([^'\"\n]+)"
     r"|([^\s'\":]*/[^\s'\":]+)['\"]?:? (?:No such file|does not exist|not found)"
+)
+FIX_COMMAND = (
+    "Install that program, or correct ENTRYPOINT and CMD. A script must be executable, and have LF line endings and a "
+    "`#!` line for a program that the image has."
 )
 LISTS_FOLDER = "import os, sys; print('GATE_FILES', any(name[0] != '.' for name in os.listdir(sys.argv[1])))"
 
@@ -197,11 +203,15 @@ class Run:
             return Start("ran to its end")
         if finding := self._broken_program():
             return Start(ending, (finding,))
-        if need := self._unmet_need() or self._mount_need(has_files):
+        if need := self._unmet_need():
             return _not_judged(f"it needs {need}")
         if self.outcome.replaced_user:
             return _not_judged(f"it exited under a stand-in for its user, {self.outcome.replaced_user}")
+        if need := self._mount_need(has_files):
+            return _not_judged(f"it needs {need}")
         said = f"{ending}: {self.cause}" if self.cause else f"{ending}, and no output."
+        if ALWAYS_A_FAULT.match(self.cause):
+            return Start(ending, (self._failure(self._fix_for_error()),))
         if not (self.image.healthcheck or self.image.ports):
             return _not_judged(f"it ended with {said.rstrip('.')}")
         declared = "a health check" if self.image.healthcheck else f"port {listed(self.image.ports)}"
@@ -237,13 +247,13 @@ class Run:
             return None
         if self._is_stand_ins_fault(cause) or self._code_is_mounted(cause):
             return None
-        fix = advice.for_import_error(self.case, cause, re.findall(r'File "([^"]+)", line', self.outcome.output))
-        if is_not_found:
-            fix = (
-                "Install that program, or correct ENTRYPOINT and CMD. A script must be executable, and have LF line "
-                "endings and a `#!` line for a program that the image has."
-            )
-        return Finding("start-fails", "error", f"`docker run` fails: {cause}", fix)
+        return self._failure(FIX_COMMAND if is_not_found else self._fix_for_error())
+
+    def _failure(self, fix: str) -> Finding:
+        return Finding("start-fails", "error", f"`docker run` fails: {self.cause}", fix)
+
+    def _fix_for_error(self) -> str:
+        return advice.for_error(self.case, self.cause, re.findall(r'File "([^"]+)", line', self.outcome.output))
 
     def _is_stand_ins_fault(self, cause: str) -> bool:
         user = self.outcome.replaced_user
@@ -257,31 +267,31 @@ class Run:
 
     def _unmet_need(self) -> str | None:
         """Return what the command's last words say that it lacks, if the gate withholds that."""
-        last_words = "\n".join(self.lines[-12:])
-        if not self.on_gpu and NEEDS_GPU.search(last_words):
+        last_words, statement = self.lines[-6:], ""
+        if EXCEPTION.match(self.cause):  # what came before is a log, or the source code in a traceback
+            at = max(index for index, line in enumerate(self.lines) if line.startswith(self.cause))
+            last_words = [*filter(EXCEPTION.match, self.lines[-200:]), *self.lines[at:][:12]]
+            statement = " ".join(self.lines[:at][-2:])
+        said = "\n".join(last_words)
+        if not self.on_gpu and NEEDS_GPU.search(f"{said}\n{statement}"):
             return "a GPU"
-        if "Traceback (most recent call last)" in self.outcome.output:  # earlier lines are its source code
-            last_words = "\n".join(self.lines[self._index_of_cause() :][:12])
-            if "IndexError" in self.cause and "sys.argv[" in "".join(self.lines[-4:]):
-                return "arguments"
-        if re.search(r"(?im)^usage\b", self.outcome.output) and not re.search("unrecognized|No such opt", last_words):
+        if "IndexError" in self.cause and "argv[" in statement:
             return "arguments"
-        return next((need for need, words in NEEDS.items() if words.search(last_words)), None)
-
-    def _index_of_cause(self) -> int:
-        return max((index for index, line in enumerate(self.lines) if self.cause in line), default=0)
+        if USAGE.search(self.outcome.output) and not WRONG_ARGUMENTS.search(said):
+            return "arguments"
+        return next((need for need, words in NEEDS.items() if words.search(said)), None)
 
     def _mount_need(self, has_files: Callable[[str], bool]) -> str | None:
-        """Return the folder of a missing file, if that is a volume, empty or absent, as a mount point is."""
+        """Return the need for a mount, if the command failed on a path in a volume or in an empty or absent folder."""
         if self._code_is_mounted(self.cause):
             return "a mounted folder"
-        missing = MISSING_PATH.search(self.cause)
-        if not missing:
+        named = FAILED_PATH.search(self.cause)
+        if not named:
             return None
-        path = PurePosixPath(self.image.workdir or "/", missing[1] or missing[2])
-        if is_in_volume(self.image, str(path)) or not path.suffix or not has_files(str(path.parent)):
-            return f"a mounted folder, for {path}"
-        return None
+        path = PurePosixPath(self.image.workdir or "/", named[1] or named[2])
+        is_missing_folder = not path.suffix and not advice.CANNOT_WRITE.search(self.cause)
+        is_mount_point = is_missing_folder or len(path.parts) <= 2 or is_in_volume(self.image, str(path))
+        return f"a mounted folder, for {path}" if is_mount_point or not has_files(str(path.parent)) else None
 
     def _fix_for_exit(self) -> str:
         if re.search(r"as root|--allow-root", self.outcome.output):
@@ -299,22 +309,29 @@ class Run:
             seen = f"The health check cannot run, so the container is never healthy: {said}"
             fix = "Install what it runs, or write it with a program that the image has, such as Python."
             yield Finding("healthcheck-broken", "warning", seen, fix)
-        elif report.settled and report.open_ports and re.search("(?i)refused|(failed to|couldn't) connect", said):
-            seen = f"The server listens on {listed(report.open_ports)}, but the health check cannot connect: {said}"
+        elif (ports := self._fixed_ports()) and re.search("(?i)refused|(failed to|couldn't) connect", said):
+            seen = f"The server listens on {listed(ports)}, but the health check cannot connect: {said}"
             yield Finding("healthcheck-broken", "warning", seen, "Give the health check the server's port.")
 
     def _port_findings(self) -> Iterator[Finding]:
         report, declared = self.report, set(self.image.ports)
-        if not report.settled or not declared or declared.intersection(report.open_ports):
+        if not declared or declared.intersection(report.open_ports):
             return
         if hidden := sorted(declared.intersection(report.loopback_ports)):
             seen = f"The server listens on {listed(hidden)} only at localhost, so `docker run -p` cannot reach it."
             yield Finding("port-unreachable", "warning", seen, "Make the server listen on 0.0.0.0.")
-        elif report.open_ports and not declared.issubset(TOOL_PORTS):
-            seen = (
-                f"The image exposes {listed(sorted(declared))}, but its server listens on {listed(report.open_ports)}."
+        elif not declared.issubset(TOOL_PORTS) and (ports := self._fixed_ports()):
+            seen = f"The image exposes {listed(sorted(declared))}, but listens on {listed(ports)}."
+            yield Finding(
+                "port-unreachable", "warning", seen, "Make the server listen on 0.0.0.0, at the exposed port."
             )
-            yield Finding("port-unreachable", "warning", seen, "Give EXPOSE the server's port.")
+
+    def _fixed_ports(self) -> list[str]:
+        """Return the TCP ports that the command has chosen to listen on, which leaves out those picked at random."""
+        if not self.report.settled or NEEDS["a network"].search(self.outcome.output):
+            return []  # the server itself may be yet to come
+        ports = [port for port in self.report.open_ports + self.report.loopback_ports if port.endswith("/tcp")]
+        return [port for port in ports if int(port.partition("/")[0]) < FIRST_EPHEMERAL_PORT]
 
     def _stop_findings(self) -> Iterator[Finding]:
         report, signal = self.report, self.image.stop_signal

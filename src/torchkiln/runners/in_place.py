@@ -44,6 +44,16 @@ class InPlaceRunner(Runner):
         # An image's config is not seen from inside, and a login may be the user's own.
         "credential-left-in",
         "entrypoint-broken",
+        "healthcheck-broken",
+        "port-unreachable",
+        "start-fails",
+        "stop-signal-ignored",
+        # The files and the shells' profiles are those of a whole machine.
+        "environment-broken",
+        "kernel-lacks-torch",
+        "login-lacks-torch",
+        "owner-id-too-high",
+        "weights-damaged",
     )
 
     def __init__(self, python: str) -> None:

@@ -1,6 +1,7 @@
 """Each case is a healthy image with one thing changed, and all the findings that this must give."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -18,12 +19,13 @@ NVIDIAS = "cuda>=11.7 brand=tesla,driver>=450,driver<451 brand=tesla,driver>=470
 UNDEFINED = "OSError: undefined symbol: _ZN3c104impl3fooEv"
 
 
-def case(torch=(), env=(), claims=(), user="", **facts):
+def case(torch=(), env=(), claims=(), user="", config=(), **facts):
     held = {"version": "2.0.0+cu117", "cuda": "11.7", "archs": ["sm_70", "sm_80", "sm_86"], "imported": True}
     variables = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **dict(env)}
     image = ImageConfig(
         "id", "linux/amd64", user, env={name: each for name, each in variables.items() if each is not None}
     )
+    image = replace(image, **dict(config))
     facts["user"] = facts.pop("as_user", {})
     seen = from_json(
         Facts, {"python": "3.10.13", "uid": 0, "glibc": "2.36", "env": facts.pop("seen_env", PATH), **facts}
@@ -77,6 +79,33 @@ def on_torch_2_14(**facts):
     return case(torch, claims={"torch": None}, packages={"triton": "3.8"}, c_compiler_error="there is no gcc", **facts)
 
 
+def alone(error):
+    module = {"module": "lightgbm", "package": "lightgbm"}
+    return case({"imports": [module]}, imports_alone=[{**module, "error": error}])
+
+
+def with_gpu_code(*lacks, package="onnxruntime-gpu", version="1.19.2"):
+    libraries = [{"package": package, "path": "/x.so", "lacks": each} for each in lacks]
+    return case(gpu_libraries=libraries, packages={package: version})
+
+
+def in_package(error, *modules, **facts):
+    """Return an image in which `import app` fails, in the last of these modules."""
+    traceback = [f"/usr/lib/site-packages/{module}/__init__.py" for module in modules]
+    owners = {name: name.replace("_", "-") for name in ("app", "transformers", "diffusers", "huggingface_hub")}
+    failed = {"module": "app", "package": "app", "error": error, "traceback": traceback}
+    return case({"imports": [failed]}, modules=owners, packages=dict.fromkeys(owners.values(), "4.53"), **facts)
+
+
+def without_symbol(**owner):
+    library = {"symbol": "ncclRecv", "name": "libnccl.so.2", "path": "/x/libnccl.so.2", **owner}
+    torch = {"imported": False, "error": "ImportError: /site/libtorch_cuda.so: undefined symbol: ncclRecv"}
+    requirements = {"torch": ["nvidia-nccl-cu11==2.14.3"]}
+    return case(torch, symbol_owners=[library], requirements=requirements, packages={"nvidia-nccl-cu11": "2.7"})
+
+
+NO_TORCH_KERNEL = {"kind": "kernel", "name": "python3"}
+NO_TRITON = ("ModuleNotFoundError: No module named 'setuptools'", "triton", "triton")
 NO_LZMA = "ModuleNotFoundError: No module named '_lzma'"
 NO_DRIVER = "ImportError: libcuda.so.1: cannot open shared object file: No such file or directory"
 NO_HOME = {"closed_caches": {"TORCH_HOME": "/home/app/.cache/torch"}}
@@ -130,6 +159,12 @@ HEALTHY = {
     "a cache that is closed to a cluster's stand-in": case(user="app", uid=65532, as_user=NO_HOME),
     "no compiler, and none promised": case(c_compiler_error="there is no gcc", packages={"triton": "2.0.0"}),
     "Triton's operators turned off": on_torch_2_14(seen_env={**PATH, "TORCH_DISABLE_NATIVE_JIT": "1"}),
+    "a library for each CUDA": with_gpu_code(["libcudart.so.12"], []),
+    "an extension that is imported before torch": alone("ImportError: libc10.so: cannot open shared object file"),
+    "source that users mount": case(lost_sources={"app": "/src/app"}, config={"volumes": ("/src",)}),
+    "whisper with FFmpeg": case(asked_for=["openai-whisper"], programs=["ffmpeg"]),
+    "a profile that looks for the GPU": case(complaints={"bash: nvidia-smi: command not found": "bash -ic :"}),
+    "a second kernel that has torch": case(sessions=[NO_TORCH_KERNEL, {"kind": "kernel", "has_torch": True}]),
     "a driver's branch": case(claims={"oldest_driver": "450"}),
 }
 
@@ -141,6 +176,11 @@ ERRORS = [
             compiled=[{"name": "ops", "torch": "2.0.0", "cuda": "11.7", "required_by": [["user", "ops>=2"]]}],
         ),
     ),
+    ("entrypoint-broken", case(command_error="python is not there")),
+    ("gpu-package-broken", with_gpu_code(["libcublas.so.12"], ["libnvinfer.so.10"])),
+    ("editable-source-missing", importing("No module named 'app'", "app", "app", lost_sources={"app": "/src"})),
+    ("kernel-lacks-torch", case(sessions=[NO_TORCH_KERNEL], config={"cmd": ("start-notebook.py",)})),
+    ("import-broken", importing(*NO_TRITON, has_c_compiler=True)),
     ("torch-version", case({"version": "2.0.1+cu117"})),
     ("torch-version", case({"version": "2.0.0.dev20230101+cu117"})),
     ("cuda-build", case({"cuda": "11.8"})),
@@ -215,7 +255,15 @@ WARNINGS = [
     ("triton-mismatch", with_triton("2.0.1")),
     ("triton-mismatch", with_triton(None)),
     ("packages-clash", case(clashes=[{"distributions": ["numpy==1.24", "numpy==1.26"]}])),
-    ("entrypoint-broken", case(command_error="python is not there")),
+    ("import-broken", importing(*NO_TRITON)),
+    ("import-needs-torch", alone("OSError: libgomp.so.1: cannot open shared object file")),
+    ("compiler-missing", case(c_compiler_error="no Python.h", has_c_compiler=True, packages={"triton": "2.0.0"})),
+    ("program-missing", case(asked_for=["openai-whisper"])),
+    ("weights-damaged", case(files={"damaged": {"/app/model.pt": "a Git LFS pointer"}})),
+    ("owner-id-too-high", case(files={"high_owners": {"/app": 718322462}})),
+    ("environment-broken", case(complaints={"ERROR: ld.so: object 'x.so' cannot be preloaded": "sh -c :"})),
+    ("kernel-lacks-torch", case(sessions=[{**NO_TORCH_KERNEL, "other_torch": "/opt/conda/torch"}])),
+    ("login-lacks-torch", case(sessions=[{"kind": "ssh"}])),
     ("cache-not-writable", case(user="app:app", uid=1000, as_user={"name": "app", **NO_HOME})),
     ("tmp-not-writable", case(as_user={"tmp_is_for_all": False})),
     ("tmp-not-writable", case(user="1000", uid=1000, as_user={"closed_tmp": "/scratch"})),
@@ -303,6 +351,17 @@ def test_a_lost_library_is_reinstalled_by_what_installed_it(from_conda, command)
             "requires numpy>=2 (the image has 1.26.4)",
         ),
         (case({"torchvision_error": NO_LZMA}, module_errors={"lzma": NO_LZMA}), "liblzma-dev"),
+        (with_gpu_code(["libcublas.so.12"]), 'pip install "onnxruntime-gpu>=1.7,<1.19"'),
+        (with_gpu_code(["libcublas.so.12"], package="cupy-cuda12x"), 'cupy-cuda12x && pip install "cupy-cuda11x"'),
+        (in_package("AttributeError: no compiler", "app", "transformers", "torch"), '"transformers<4.50"'),
+        (
+            in_package("ImportError: cannot import name 'cached_download' from 'huggingface_hub'", "app", "diffusers"),
+            "diffusers 4.53 was written for another release of huggingface-hub",
+        ),
+        (in_package("NameError: x", editable_folders={"app": "/src"}), "its source in /src"),
+        (without_symbol(package="nvidia-nccl-cu11"), 'pip install "nvidia-nccl-cu11==2.14.3"'),
+        (without_symbol(package="nvidia-nccl-cu11", was_replaced=True), "--force-reinstall --no-deps nvidia-nccl-cu11"),
+        (without_symbol(), "/x/libnccl.so.2 is too old"),
         (case(pip={"present": False}), "ensurepip"),
         (case(pip={"present": False, "is_debians": True}), "apt-get install python3-pip"),
         (case(pip={"present": False, "is_debians": True, "in_venv": True}), "apt-get install python3-venv"),
@@ -336,6 +395,7 @@ def test_the_list_of_names_is_that_of_the_checks():
 
 def test_every_check_has_a_case_here():
     elsewhere = {"platform", "credential-left-in", "nvcc-version", "cuda-compile", "gpu-trial", "torch-compile"}
+    elsewhere |= {"start-fails", "healthcheck-broken", "port-unreachable", "stop-signal-ignored"}
     assert {check for check, _ in ERRORS + WARNINGS} == CHECK_NAMES - elsewhere
 
 

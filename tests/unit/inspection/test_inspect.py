@@ -184,10 +184,8 @@ def test_the_probe_stands_alone_and_reports_a_torch_that_cannot_be_imported(tmp_
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text("raise OSError('no such library')")
     (tmp_path / "torch/version.py").write_text("__version__ = '2.8.0+cu128'\ncuda: Optional[str] = '12.8'\nhip = None")
-    # This machine's own settings files are none of the test's business.
-    start = "from torchkiln_probe import collect as c; c.credentials.settings_files = lambda env: []; c.main()"
-    env = {"PYTHONPATH": f"{tmp_path}:{tmp_path}/probe.pyz"}
-    output = subprocess.check_output([sys.executable, "-S", "-c", start], env=env, cwd=tmp_path, text=True)
+    command = [sys.executable, "-S", "probe.pyz", "--in-place"]  # so that this machine's own files are not read
+    output = subprocess.check_output(command, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path, text=True)
     torch = read_report(Facts, output, probe.MARK).torch
     assert (torch.version, torch.cuda, torch.error) == ("2.8.0+cu128", "12.8", "OSError: no such library")
 

@@ -1,4 +1,4 @@
-"""Derives the fix for a failed import from the owner of what failed: a package, a library or a folder."""
+"""Derives the fix for a failed import or command from the owner of what failed: a package, a library or a folder."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln import compat
-from torchkiln.gate.checks.facts import Case, SymbolOwner
+from torchkiln.gate.checks.facts import Case, SymbolOwner, runs_as_root
 from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import listed
 
@@ -19,16 +19,21 @@ NEEDS_DRIVER = re.compile(
     r"|requires (a GPU|CUDA)",
     re.IGNORECASE,
 )
+CANNOT_WRITE = re.compile(r"Permission denied|cannot cache function")  # the second is how numba says it
 _LACKS_A_NAME = re.compile(r"(?:cannot import name '\w+' from|module|No module named(?= '\w+\.)) '(\w+)")
 _TOP_LEVEL = re.compile(r"/(?:site|dist)-packages/(\w+)")
 
 
-def for_import_error(case: Case, error: str, traceback: Sequence[str] = (), package: str | None = None) -> str:
+def for_error(case: Case, error: str, traceback: Sequence[str] = (), package: str | None = None) -> str:
     """Return the fix for an error with these files in its traceback. `package` is the one that was imported."""
     owners = _owners(case, traceback, package)
     if line := install_line(error):
         opencv = next((name for name in owners if re.fullmatch("opencv.*python", name)), None)
         return f"{line} Or install {opencv}-headless in its place." if opencv else line
+    if CANNOT_WRITE.search(error) and not runs_as_root(case.image):
+        fix = f"The image's user, {case.image.user}, cannot open or write what this needs. Give it a home, and `chown` "
+        fix += "or `COPY --chown` the folders that it uses."
+        return f"{fix} numba writes to NUMBA_CACHE_DIR, if that is set." if "numba" in owners else fix
     if (library := owner_of_symbol(case, error)) and library.package != "torch":
         return for_library(case, library)
     for owner in owners:
@@ -61,7 +66,9 @@ def _for_missing_code(case: Case, error: str, owner: str | None) -> str:
         return f"Copy {absent[1]} into the image, where Python looks for it, or install the package that provides it."
     if re.match(r"(Syntax|Indentation|Tab)Error", error):
         return f"{user} is not valid for Python {case.facts.python}. It may need a newer one."
-    return f"Install a release of {owner or 'that package'} that works with torch {case.torch.version} and the rest."
+    if owner is None:
+        return "Correct the image's own code, or the packages that it calls."
+    return f"Install a release of {owner} that works with torch {case.torch.version} and the other packages."
 
 
 def _owners(case: Case, traceback: Sequence[str], package: str | None) -> list[str]:

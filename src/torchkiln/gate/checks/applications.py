@@ -29,7 +29,7 @@ def unloadable_packages(case: Case) -> dict[str, list[GpuLibrary]]:
 
 def gpu_packages(case: Case) -> Iterator[Finding]:
     for package, libraries in unloadable_packages(case).items():
-        lacking = min((each.lacks for each in libraries), key=len)
+        lacking = [name for each in libraries for name in each.lacks]
         yield Finding(
             "gpu-package-broken",
             "error",

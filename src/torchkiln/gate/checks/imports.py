@@ -67,7 +67,7 @@ def _described(case: Case, failed: Import) -> str:
 
 
 def _fix(case: Case, failed: Import) -> str:
-    return advice.for_import_error(case, failed.error or "", failed.traceback, failed.package)
+    return advice.for_error(case, failed.error or "", failed.traceback, failed.package)
 
 
 def standard_modules(case: Case) -> Iterator[Finding]:

@@ -129,8 +129,8 @@ class Watcher:
             if any(each.state in "RD" for each in processes) or cpu_seconds - before > IDLE_CPU_SECONDS:
                 busy_at = time.monotonic()
             self.check_input()
-            self.check_ports()
             self.check_health()
+            self.check_ports()
             if self.report.get("healthy") or time.monotonic() - busy_at > self.idle_seconds_needed():
                 self.note(settled=True)
                 break
