@@ -153,7 +153,7 @@ def torchaudio_from_pypi(cuda: str) -> str | None:
 
 def facts_for_the_gate(torch: str | None, architecture: Architecture = AMD64) -> dict[str, Any]:
     """All in the table that can change a verdict on this torch. Adding another release changes none of it."""
-    facts = {name: _facts()[name] for name in ("limits", "cuda", "gpus", "other_gpus")}
+    facts = {name: _facts()[name] for name in ("limits", "cuda", "first_cuda", "gpus", "other_gpus")}
     known = release(torch, architecture) if torch else None
     return facts | {"builds": known and known.builds}
 
@@ -247,6 +247,12 @@ def _cards() -> dict[str, tuple[str, str]]:
 
 def _model(name: str) -> str:
     return "".join(word for word in re.split(r"[\s_-]+", name.lower()) if not _TRIM.fullmatch(word))
+
+
+def predates(cuda: str, gpu: Capability) -> bool:
+    """Return whether this CUDA was released before such a GPU. It is False for a GPU that the table lacks."""
+    first = _facts()["first_cuda"].get("{}.{}".format(*gpu), "")
+    return () < numbers(cuda) < numbers(first)
 
 
 def min_driver(cuda: str) -> str | None:

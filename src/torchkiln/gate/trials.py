@@ -15,8 +15,15 @@ from torchkiln.gate.reports import read_report
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome
 
-# Kernels run on later cards of their generation. cuFFT and the run-time compilers refuse one that they do not know.
-UNKNOWN_CARD = re.compile("CUFFT_INTERNAL_ERROR|invalid value for --gpu-architecture|not defined for option 'gpu-name'")
+PTXAS_REFUSES_CARD = "not defined for option 'gpu-name'"
+# Kernels run on later cards of their generation, but these libraries and compilers refuse a card that they do not know.
+UNKNOWN_CARD = re.compile(
+    "CUFFT_INTERNAL_ERROR"
+    "|CU(SOLVER|SPARSE)_STATUS_(INTERNAL_ERROR|EXECUTION_FAILED|ARCH_MISMATCH|NOT_SUPPORTED)"
+    "|when calling `cusparseCreate"
+    f"|invalid value for --gpu-architecture|{PTXAS_REFUSES_CARD}"
+)
+NEWER_PTXAS = "Set TRITON_PTXAS_PATH to the ptxas of a CUDA that knows the card, or use a newer torch."
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ def run_trials(launcher: Launcher, claims: Claims, inspection: Inspection) -> Tr
     if failed:
         blame_after_training(launcher, Needs(claims.cuda, inspection.contents.archs), outcome)
     card = report.capability if report else None
-    findings = tuple(_finding(each, claims, _is_untargeted_newer_card(card, claims, inspection)) for each in failed)
+    findings = tuple(_finding(each, claims, _is_untargeted_newer_card(card, claims)) for each in failed)
     return Tried(trials, findings, without_markers(outcome.output, "(GATE_TRIALS|GPU_EVIDENCE)"))
 
 
@@ -89,10 +96,11 @@ def _trials(launcher: Launcher, outcome: Outcome, report: _Report | None) -> tup
     return tuple(Trial(each.name, each.result, scrub(each.detail, launcher.image.env)) for each in trials)
 
 
-def _is_untargeted_newer_card(card: tuple[int, int] | None, claims: Claims, inspection: Inspection) -> bool:
+def _is_untargeted_newer_card(card: tuple[int, int] | None, claims: Claims) -> bool:
+    """Return whether the card came out after the image's CUDA, and the row does not promise to work on it."""
     if card is None or card in map(compat.capability, claims.target_gpus):
         return False
-    return "sm_{}{}".format(*card) not in inspection.torch_archs
+    return compat.predates(claims.cuda or "", card)
 
 
 def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
@@ -104,6 +112,8 @@ def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
     elif failed.name.startswith("import "):
         fix = "Install a build of that package for this torch and CUDA."
         return Finding("import-broken", level, f"`{failed.name}` fails on the GPU too: {failed.detail}", fix)
+    elif PTXAS_REFUSES_CARD in failed.detail:
+        fix = NEWER_PTXAS
     elif failed.name in ("torch.compile", "Triton operator"):
         fix = "The image needs the Triton that torch pins, gcc and Python's headers."
     elif failed.name == "NCCL":

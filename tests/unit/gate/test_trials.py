@@ -31,7 +31,7 @@ def tried(outcome, gpus=CARD, inspection=INSPECTION, **claims):
     runner = ScriptedRunner(outcome)
     with runner.hold(gpus) if gpus else nullcontext():
         launcher = Launcher(runner, ImageConfig("id", "linux/amd64"), 9, gpus=gpus)
-        return run_trials(launcher, Claims(cuda="11.7", **claims), inspection), runner.jobs[0]
+        return run_trials(launcher, Claims(**{"cuda": "11.7", **claims}), inspection), runner.jobs[0]
 
 
 def levels(outcome, **claims):
@@ -85,6 +85,36 @@ def test_a_card_that_this_cuda_predates_is_only_a_warning_unless_the_row_targets
     assert levels(said(refused, card=(8, 9)), target_gpus=("L4",)) == [("gpu-trial", "error")]
     assert levels(said(refused, card=(8, 6))) == [("gpu-trial", "error")]
     assert levels(said(("cuFFT", "failed", "its numbers differ"), card=(8, 9))) == [("gpu-trial", "error")]
+
+
+REFUSALS = [
+    ("cuFFT", "RuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR"),
+    ("NVRTC", "RuntimeError: nvrtc: error: invalid value for --gpu-architecture (-arch)"),
+    ("cuSOLVER", "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`"),
+    ("cuSPARSE", "RuntimeError: CUDA error: operation not supported when calling `cusparseCreate(handle)`"),
+]
+
+
+@pytest.mark.parametrize(("name", "error"), REFUSALS)
+@pytest.mark.parametrize(
+    ("cuda", "card", "level"),
+    [
+        ("11.7", (8, 9), "warning"),
+        ("11.8", (8, 9), "error"),
+        ("13.2", (8, 9), "error"),
+        ("11.7", (6, 1), "error"),
+        ("12.8", (12, 1), "warning"),
+        ("12.9", (12, 1), "error"),
+    ],
+)
+def test_a_refusal_is_excused_only_before_the_first_cuda_that_knows_the_card(name, error, cuda, card, level):
+    assert levels(said((name, "failed", error), card=card), cuda=cuda) == [("gpu-trial", level)]
+
+
+def test_an_assembler_that_is_older_than_torchs_cuda_is_named_as_the_cause():
+    refused = ("torch.compile", "failed", "ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'")
+    [finding] = tried(said(refused, card=(12, 1)), cuda="13.0")[0].findings
+    assert finding.level == "error" and "TRITON_PTXAS_PATH" in finding.fix
 
 
 def test_what_the_host_lacks_is_not_held_against_the_image():
