@@ -72,8 +72,8 @@ def with_floor(floor, package="diffusers", asked_for=("diffusers",), torch=()):
     return case(torch, requirements={package: [f'torch{floor}; extra == "torch"']}, asked_for=asked_for)
 
 
-def on_torch_2_14(**facts):
-    torch = {"version": "2.14.1"}
+def without_gcc(version, **facts):
+    torch = {"version": version}
     return case(torch, claims={"torch": None}, packages={"triton": "3.8"}, c_compiler_error="there is no gcc", **facts)
 
 
@@ -129,7 +129,9 @@ HEALTHY = {
     "torchaudio without FFmpeg": case(lost_libraries={"torchaudio": {"/lib/libtorchaudio_ffmpeg.so": "gone"}}),
     "a cache that is closed to a cluster's stand-in": case(user="app", uid=65532, as_user=NO_HOME),
     "no compiler, and none promised": case(c_compiler_error="there is no gcc", packages={"triton": "2.0.0"}),
-    "Triton's operators turned off": on_torch_2_14(seen_env={**PATH, "TORCH_DISABLE_NATIVE_JIT": "1"}),
+    "Triton's operators turned off": without_gcc("2.14.1", seen_env={**PATH, "TORCH_DISABLE_NATIVE_JIT": "1"}),
+    "no compiler before Triton's operators": without_gcc("2.12.1"),
+    "no compiler where torch falls back to its own kernels": without_gcc("2.15.0"),
     "a driver's branch": case(claims={"oldest_driver": "450"}),
 }
 
@@ -169,7 +171,8 @@ ERRORS = [
     ("package-damaged", case({"torchvision_error": "torchvision"}, lost_libraries={"torchvision": {"_C.so": "gone"}})),
     ("script-broken", case(dead_scripts={"/bin/pip": "names '/build/python', which is not there"})),
     ("variable-refused", case(refused_variables={"PYTORCH_CUDA_ALLOC_CONF": "Unrecognized option"})),
-    ("compiler-missing", on_torch_2_14()),
+    ("compiler-missing", without_gcc("2.13.0")),
+    ("compiler-missing", without_gcc("2.14.1")),
     ("no-compute-capability", case(env={"NVIDIA_DRIVER_CAPABILITIES": "utility"})),
     ("python-version", case(claims={"python": "3.1"})),
     ("python-version", case(claims={"python": "3.10.15"})),

@@ -140,8 +140,9 @@ def compiler(case: Case) -> Iterator[Finding]:
 
 
 def _has_triton_operators(case: Case) -> bool:
+    """Return whether ordinary operators need Triton to work. From 2.15, torch falls back to its own kernels."""
     is_on = case.facts.env.get("TORCH_DISABLE_NATIVE_JIT") != "1" and "triton" in case.facts.packages
-    return is_on and case.is_for_gpus and compat.numbers(case.torch.version or "") >= (2, 14)
+    return is_on and case.is_for_gpus and (2, 13) <= compat.numbers(case.torch.version or "") < (2, 15)
 
 
 def pip_install(case: Case) -> Iterator[Finding]:
