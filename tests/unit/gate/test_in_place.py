@@ -12,6 +12,7 @@ from support.in_process import run_here
 from support.project import Project
 from torchkiln import task_collection
 from torchkiln.errors import MachineError
+from torchkiln.gate.inspection import inspect
 from torchkiln.gate.probe import driver, elf
 from torchkiln.gate.probe.loader import of_image
 from torchkiln.matrix.check_names import CHECK_NAMES, UNWAIVABLE
@@ -68,6 +69,27 @@ def test_the_zipapp_needs_nothing_installed_writes_nothing_and_says_what_the_com
     assert set(bare.rglob("*")) == before and not list(tmp_path.iterdir())
     assert not os.listdir(os.environ["TORCHKILN_STATE"])
     assert "--nope" in project.call(bare / "bin/python", bundle, "--nope", "--json").expect(2).json["error"]["message"]
+
+
+TORCH_BESIDE_A_PASCAL_CARD = """
+import os, types
+def cudnn_version():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise RuntimeError("cuDNN version 91900 is not compatible with devices with SM < 7.5.")
+    return 91900
+__version__, _C, version = "2.11.0", None, types.SimpleNamespace(cuda="13.0")
+backends = types.SimpleNamespace(cudnn=types.SimpleNamespace(version=cudnn_version))
+"""
+
+
+def test_an_old_card_in_the_machine_is_not_held_against_cudnn(bare, tmp_path, monkeypatch):
+    Project(tmp_path).write("torch/__init__.py", TORCH_BESIDE_A_PASCAL_CARD)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    subject = InPlaceRunner.open_image(str(bare), Recorder())
+    found = inspect(subject.runner, subject.image, Claims(), 60)
+    assert found.contents.cudnn == "9.19"
+    assert "cuda-library-shadowed" not in [each.check for each in found.findings]
 
 
 def test_the_zipapp_takes_checks_flags_and_holds_no_compiled_code(bundle, tmp_path):

@@ -38,7 +38,7 @@ def run(extensions: dict[str, str], modules: dict[str, str], import_seconds: flo
     }
 
     yield {"trying": "cuDNN"}
-    cudnn = Child(lambda: [{"cudnn": torch.backends.cudnn.version() if torch.version.cuda else None}]).wait()
+    cudnn = Child(_cudnn_version).wait()
     yield dict(cudnn.facts, cudnn_error=cudnn.error)
     uses: dict[str, Callable[[], object]] = {
         "numpy": _exchange_arrays,
@@ -57,6 +57,14 @@ def run(extensions: dict[str, str], modules: dict[str, str], import_seconds: flo
     yield from imports.try_each(modules, import_seconds)
     yield {"trying": "a user with no name"}
     yield {"asks_for_user_name": nameless.wait().facts.get("asker") if nameless else None}
+
+
+def _cudnn_version() -> list[dict[str, Any]]:
+    """Ask for cuDNN's version with the cards hidden, as torch refuses to answer if it sees one that cuDNN dropped."""
+    import torch
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return [{"cudnn": torch.backends.cudnn.version() if torch.version.cuda else None}]
 
 
 def _exchange_arrays() -> None:
