@@ -44,6 +44,10 @@ WANTS_LINK = re.compile(
 )
 SHUT_OUT = re.compile("[Pp]ermission denied|own user cannot open")
 NOT_AT_HOME = re.compile("has no (torch|`python`)|No module named|command not found")  # as after `pip install --user`
+START_FABRIC_MANAGER = (
+    "A machine with NVSwitch gives this error (802) until NVIDIA's Fabric Manager runs, in the driver's own version. "
+    "Check `systemctl status nvidia-fabricmanager` on the host."
+)
 IN_THEIR_OWN_WORDS = {
     r"/tmp\w*/\S+: failed to map segment from shared object": (
         "This machine does not let a library load that was just compiled.",
@@ -173,9 +177,8 @@ def _blame_delivery(evidence: Evidence, gpus: int, output: str) -> None:
     if evidence.error in ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE"):
         raise MachineError(f"The GPU is full or busy ({evidence.error}).", FREE_THE_CARD, output=output)
     if evidence.error:
-        raise MachineError(
-            f"The host's driver fails even without torch: {evidence.error}.", CHECK_THE_HOST, output=output
-        )
+        advice = START_FABRIC_MANAGER if evidence.error == "CUDA_ERROR_SYSTEM_NOT_READY" else CHECK_THE_HOST
+        raise MachineError(f"The host's driver fails even without torch: {evidence.error}.", advice, output=output)
     if evidence.cards is not None and len(evidence.cards) < gpus:
         message = f"Only {len(evidence.cards)} of the {gpus} GPUs that were asked for arrived in the container."
         raise MachineError(message, CHECK_THE_HOST, output=output)

@@ -169,3 +169,11 @@ def test_the_loaders_answer_is_part_of_the_evidence(testify, container, monkeypa
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{container.root}/usr/lib")
     seen = testify(["/usr/lib/libcuda.so.535.54"])
     assert seen.cards and seen.lacks_link
+
+
+@pytest.mark.parametrize(("version", "is_hosts"), [("550.54", True), ("535.54", False)])
+def test_on_bare_metal_the_kernels_own_driver_passes_on_its_error(testify, container, monkeypatch, version, is_hosts):
+    path = container.driver(f"usr/lib/libcuda.so.{version}", 0)
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{container.root}/usr/lib")
+    seen = testify([], ["dev/nvidia0"], failing="cuInit")
+    assert (seen.driver, seen.error) == (path if is_hosts else None, "CUDA_ERROR_DEVICE_UNAVAILABLE")

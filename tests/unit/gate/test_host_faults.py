@@ -105,3 +105,9 @@ def test_a_card_that_an_extension_lacks_does_not_excuse_a_library():
 def test_a_later_job_may_lose_the_driver_that_training_had():
     with pytest.raises(MachineError, match="CUDA_ERROR_UNKNOWN"):
         behind_the_driver_probe("RuntimeError: No CUDA GPUs are available", {"error": "CUDA_ERROR_UNKNOWN"}, Needs())
+
+
+def test_error_802_leads_to_the_fabric_manager():
+    said = "Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"
+    with pytest.raises(MachineError, match=r"(?s)CUDA_ERROR_SYSTEM_NOT_READY.*nvidia-fabricmanager"):
+        behind_the_driver_probe(said, {"error": "CUDA_ERROR_SYSTEM_NOT_READY"}, Needs())

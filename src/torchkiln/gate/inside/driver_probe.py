@@ -51,8 +51,18 @@ def mounted_drivers(root: str) -> list[str]:
             for folder in ("", "/lib64", "/lib"):
                 found += glob.glob(glob.escape(root + point + folder) + "/libcuda.so.*")
     # The toolkit may also mount the image's forward-compatibility driver. The kernel's version comes first.
-    kernel = read(root + "/proc/driver/nvidia/version").split()
-    return sorted(found, key=lambda path: path.rpartition("libcuda.so.")[2] not in kernel)
+    return sorted(found, key=lambda path: not matches_kernel(path, root))
+
+
+def matches_kernel(path: str, root: str) -> bool:
+    """Return whether this libcuda is named for the version of the kernel module that is loaded."""
+    return path.rpartition("libcuda.so.")[2] in read(root + "/proc/driver/nvidia/version").split()
+
+
+def installed_driver(root: str) -> list[str]:
+    """Return the libcuda that the loader takes, if it belongs to the kernel module, as it does on bare metal."""
+    path = os.path.realpath(try_library(PRINT_PATH, "libcuda.so.1"))
+    return [path] if matches_kernel(path, root) else []
 
 
 def ask_driver(path: str, evidence: dict[str, Any]) -> None:
@@ -149,9 +159,10 @@ def main(root: str = "") -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["TORCHKILN_CARDS"]
     evidence: dict[str, Any] = {"device_files": glob.glob(root + "/dev/nvidia[0-9]*") + glob.glob(root + "/dev/dxg")}
     mounted = mounted_drivers(root)
-    # Some sandboxes bring the driver without a mount. Then only a working one is known not to be the image's own.
-    for path in mounted or ["libcuda.so.1"]:
-        arrived = {"driver": path} if mounted else {}
+    from_host = mounted or installed_driver(root)
+    # Any other libcuda may be the image's own, so it counts as the host's driver only if it works.
+    for path in from_host or ["libcuda.so.1"]:
+        arrived = {"driver": path} if from_host else {}
         tell({**evidence, **arrived, "error": "it crashed or hung"})
         try:
             ask_driver(path, evidence)
