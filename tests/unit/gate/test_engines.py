@@ -155,6 +155,26 @@ def test_rootless_docker_is_told_of_no_cgroups(play, words):
         play(hook_says(words), hook_says(words))[0].find_gpus(ROW, ())
 
 
+@pytest.mark.parametrize(
+    ("gone", "advice"),
+    [
+        ("/usr/lib/x86_64-linux-gnu/libEGL_nvidia.so.580.173.02", "nvidia-ctk cdi generate"),
+        ("/usr/lib/x86_64-linux-gnu/libcuda.so.580.173.02", "nvidia-ctk cdi generate"),
+        ("/run/nvidia-persistenced/socket", "systemctl start nvidia-persistenced"),
+    ],
+)
+def test_a_stale_cdi_specification_is_not_taken_for_a_missing_toolkit(play, gone, advice):
+    cause = f"failed to fulfil mount request: open {gone}: no such file or directory"
+    stale = NotStarted(f"OCI runtime create failed: runc create failed: error during container init: {cause}")
+    with pytest.raises(MachineError) as when_listing:
+        play(stale, stale)[0].find_gpus(ROW, ())
+    runner, _ = play(ACCEPTED, TWO_CARDS, stale)
+    with pytest.raises(MachineError) as when_training:
+        train_on(runner, runner.find_gpus(ROW, ()))
+    for error in (when_listing.value, when_training.value):
+        assert error.message.endswith(f"with a GPU: {cause}") and advice in error.hint
+
+
 def test_rootful_docker_is_told_to_undo_no_cgroups(play):
     with pytest.raises(MachineError, match="no-cgroups = false"):
         play(ACCEPTED, Ended(255, "Failed to initialize NVML: Unknown Error", False))[0].find_gpus(ROW, ())

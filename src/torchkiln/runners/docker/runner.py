@@ -195,7 +195,7 @@ def _not_started(job: Job, said: str) -> Outcome:
         return Outcome(127 if NO_SUCH_COMMAND.search(said) else 126, said)
     if IMAGE_CANNOT_START.search(said):
         return Outcome(126, said)
-    if job.gpus and re.search("nvidia|gpu|CDI|hook", said):
+    if job.gpus and re.search("nvidia|libcuda|gpu|CDI|hook", said):
         raise toolkit_error(said)
     raise MachineError(f"Docker could not start a container: {said}", "Check the engine with `torchkiln doctor`.")
 

@@ -27,6 +27,12 @@ NVML_HINTS = {
     ),
     "NVML: Insufficient Permissions": "Let the engine's user open /dev/nvidia*, and check SELinux's labels on them.",
 }
+STALE_CDI = (
+    "The CDI specification is out of date, as after an update of the driver. Reboot, or write it again with "
+    "`sudo nvidia-ctk cdi generate --output=FILE`, for each nvidia.yaml that /var/run/cdi and /etc/cdi hold."
+)
+# runc's words for a mount whose source is gone, in new and in old releases. From Docker 29.2, --gpus uses CDI too.
+MOUNT_FAILED = "(?:failed to fulfil mount request|error mounting)"
 TOOLKIT_HINTS = {
     "unsatisfied condition": "Update the host's NVIDIA driver, or gate this row on a machine with a newer one.",
     "version mismatch": "The host's NVIDIA driver was updated while it was loaded. Reboot the host.",
@@ -39,14 +45,18 @@ TOOLKIT_HINTS = {
         "`sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place`, or use CDI."
     ),
     "file exists": "This host's toolkit refuses an image that holds driver files. Update it, or remove them.",
-    "CDI": "Write the CDI specification again: `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
+    f"{MOUNT_FAILED}.*nvidia-persistenced/socket": (
+        "The CDI specification names the socket of a service that has stopped. Run "
+        "`sudo systemctl start nvidia-persistenced`. If that fails after an update of the driver, reboot."
+    ),
+    f"CDI|{MOUNT_FAILED}.*no such file": STALE_CDI,
 }
 
 
 def toolkit_error(said: str) -> MachineError:
     hints = (hint for pattern, hint in TOOLKIT_HINTS.items() if re.search(pattern, said))
     # The engine wraps the toolkit's one useful line in five layers of its own.
-    cause = re.search(r"nvidia-container-cli[^:\s]*: .*", said)
+    cause = re.search(rf"nvidia-container-cli[^:\s]*: .*|{MOUNT_FAILED}.*", said)
     return MachineError(
         f"Docker could not start a container with a GPU: {cause[0].removesuffix(': unknown') if cause else said}",
         next(hints, INSTALL_TOOLKIT),
