@@ -4,13 +4,16 @@ import os
 
 import pytest
 
+from support.gate_doubles import Recorder
 from support.project import Project
 from torchkiln.errors import MachineError
 from torchkiln.gate.host_faults import blame_from_output
+from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Slurm
 from torchkiln.runners.apptainer.folders import OTHER_HOSTS_SECONDS, job_folder, remove_dead_jobs
 from torchkiln.runners.apptainer.program import Apptainer
-from torchkiln.runners.base import Outcome
+from torchkiln.runners.apptainer.runner import ApptainerRunner
+from torchkiln.runners.base import Gpus, Job, Outcome
 from torchkiln.runners.slurm.commands import with_gpus
 
 
@@ -44,6 +47,15 @@ def test_an_old_singularity_is_refused_and_a_new_one_gets_its_own_variables(prog
 def test_apptainers_own_failures_are_the_machines(program, code, output):
     with pytest.raises(MachineError):
         program("--no-eval").outcome(Outcome(code, output))
+
+
+@pytest.mark.parametrize(("gpus", "asked"), [(Gpus(), "all"), (Gpus(1, ("GPU-1",)), "all"), (None, "")])
+def test_nvidia_container_cli_is_told_to_give_a_contained_job_its_cards(program, tmp_path, monkeypatch, gpus, asked):
+    program("--no-eval _SUID_INSTALL=1 asked=$NVIDIA_VISIBLE_DEVICES")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    runner, image = ApptainerRunner(tmp_path / "own", None, Recorder()), ImageConfig("/a.sif", "linux/amd64")
+    with runner.fetch(image):
+        assert runner.run(Job(image, ("true",), 9, gpus=gpus)).output.endswith(f"asked={asked}\n")
 
 
 def test_a_jobs_own_failure_stays_the_images(program):

@@ -45,6 +45,8 @@ timeout --foreground --kill-after=5 {seconds} {command} </dev/null >job.log 2>&1
 echo "$? $SECONDS" >status
 """
 PASS_ON_CARDS = '[ -z "$CUDA_VISIBLE_DEVICES" ] || export {}="$CUDA_VISIBLE_DEVICES"'
+# With `use nvidia-container-cli = yes`, --nv gives a contained job only the cards in this variable of the host.
+ASK_FOR_CARDS = 'export NVIDIA_VISIBLE_DEVICES="${NVIDIA_VISIBLE_DEVICES:-all}"'
 KILLED_BY_TIMEOUT = (124, 137)
 RUNS_AS_CALLER = "Apptainer runs every image as you. Install under /opt, and let all read it: `chmod -R a+rX`."
 # A SIF file from a definition file has no variables for Docker or Kubernetes, and needs none.
@@ -128,11 +130,11 @@ class ApptainerRunner(Runner):
     def _exports(self, job: Job) -> list[str]:
         """The lines of the script that set the container's variables."""
         variable, env = self.apptainer.variable, dict(job.env)
-        lines = []
+        lines = [ASK_FOR_CARDS] if job.gpus else []
         if job.gpus and job.gpus.ids:  # --nv brings every card
             env |= narrowed_to(job.gpus.ids, job.image.env)
         elif job.gpus:  # a scheduler's cards, or a MIG slice
-            lines = [PASS_ON_CARDS.format(variable(name)) for name in ("CUDA_VISIBLE_DEVICES", "TORCHKILN_CARDS")]
+            lines += [PASS_ON_CARDS.format(variable(name)) for name in ("CUDA_VISIBLE_DEVICES", "TORCHKILN_CARDS")]
         return lines + [f"export {variable(name)}={shlex.quote(value)}" for name, value in env.items()]
 
     def run_script(self, folder: Path, job: Job) -> Outcome:
