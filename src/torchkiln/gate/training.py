@@ -19,6 +19,8 @@ from torchkiln.target import NO_CUDA
 MIN_ACCURACY = 0.95
 DIGITS = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 NCCL_FAILED = re.compile(r"NCCL (error|WARN|timeout|communicator)|nccl\w+Error|collective operation timeout")
+# The image may be set up for a cluster's network, and the gate has only loopback. NVLink and PCIe are still used.
+ON_LOOPBACK = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
 OVER_SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
 
@@ -84,7 +86,7 @@ def _launch(launcher: Launcher, extra_env: Mapping[str, str]) -> Outcome:
     arguments = [f"{FILES_DIR}/mnist.py", "--json", f"--min-accuracy={MIN_ACCURACY}"]
     if _ranks(launcher) > 1:
         arguments = [*torchrun_arguments(_ranks(launcher)), *arguments, "--backend=nccl"]
-        env = {"NCCL_SOCKET_IFNAME": "lo"}
+        env = ON_LOOPBACK
     else:
         arguments += [] if launcher.gpus else ["--no-cuda"]
         env = {"WORLD_SIZE": "1", "RANK": "0"}  # an image made for a cluster may set others

@@ -173,6 +173,13 @@ def test_two_gpus_train_together_over_nccl(trial):
     assert {"torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--backend=nccl"} <= set(command)
 
 
+def test_two_gpus_do_without_the_network_that_the_image_is_set_up_for(trial):
+    image = replace(IMAGE, env={"NCCL_NET": "IB", "NCCL_SOCKET_IFNAME": "ib0"})
+    assert trial(report(**TWO), found=Gpus(2), image=image).passed
+    env = {**image.env, **trial.runner.jobs[0].env}
+    assert (env["NCCL_NET"], env["NCCL_SOCKET_IFNAME"]) == ("Socket", "lo")
+
+
 @pytest.mark.parametrize(("changes", "reason"), [({"backend": "gloo"}, "not NCCL"), ({"world_size": 1}, "used 1")])
 def test_two_gpus_must_both_be_used(trial, changes, reason):
     assert reason in trial(report(**TWO | changes), found=Gpus(2)).failure
