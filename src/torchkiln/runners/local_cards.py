@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,16 @@ from torchkiln.runners.cards import Card, left_visible, pick, read_cards, smi_qu
 # GKE and WSL bring nvidia-smi in folders that need not be on PATH.
 SMI_FOLDERS = ("/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
 SMI_SECONDS = 120
+# This runs in a process of its own, as a broken driver can crash or hang its caller.
+PRINT_VISIBLE_UUIDS = """
+import ctypes, uuid
+driver, count, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+assert driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0
+for ordinal in range(count.value):
+    raw = ctypes.create_string_buffer(16)
+    assert driver.cuDeviceGet(ctypes.byref(device), ordinal) == driver.cuDeviceGetUuid(raw, device) == 0
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
 
 
 def find_local_gpus(claims: Claims, wanted: Sequence[str], is_held: Callable[[Card], bool]) -> Gpus | NoGpu:
@@ -23,7 +34,7 @@ def find_local_gpus(claims: Claims, wanted: Sequence[str], is_held: Callable[[Ca
         return cards
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     names_a_slice = (setting or "").startswith("MIG-")
-    visible = left_visible([card.uuid for card in cards], setting)
+    visible = _visible_uuids(cards, setting)
     if not names_a_slice and (setting in ("", "-1") or (cards and not visible)):
         reason = f'CUDA_VISIBLE_DEVICES="{setting}" hides every card of this machine.'
         return NoGpu(reason, "Unset it, or ask the platform for a GPU.", has_unusable_card=True)
@@ -42,6 +53,22 @@ def host_has_nvidia_card(root: Path = Path("/")) -> bool:
     if (windows := os.environ.get("SYSTEMROOT")) and Path(windows, "System32/nvcuda.dll").exists():
         return True
     return (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
+
+
+def _visible_uuids(cards: Sequence[Card], setting: str | None) -> list[str]:
+    """Return the UUIDs of the cards that CUDA_VISIBLE_DEVICES leaves.
+
+    nvidia-smi numbers the cards by their place on the bus, and CUDA puts the fastest first. Only CUDA knows which that
+    is, so it is asked where the cards differ.
+    """
+    in_bus_order = left_visible([card.uuid for card in cards], setting)
+    if not setting or len({card.name for card in cards}) < 2:
+        return in_bus_order
+    command = [sys.executable, "-I", "-S", "-c", PRINT_VISIBLE_UUIDS]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=SMI_SECONDS, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):  # training will report what is wrong with the driver
+        return in_bus_order
 
 
 def _ask_driver() -> tuple[Card, ...] | NoGpu:

@@ -137,6 +137,25 @@ def test_only_the_cards_that_the_platform_gave_are_taken(subject, smi, visible, 
     assert subject.runner.find_gpus(ROW, wanted) == Gpus(len(taken), tuple(f"GPU-{each}ab" for each in taken))
 
 
+# A libcuda that sees one card, whose UUID is sixteen bytes of 0x11.
+LIBCUDA = """
+int cuInit(unsigned flags) { return INIT_CODE; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetUuid(char *uuid, int device) { __builtin_memset(uuid, 0x11, 16); return 0; }
+"""
+FASTEST = "GPU-11111111-1111-1111-1111-111111111111"
+
+
+@pytest.mark.parametrize(("init_code", "taken"), [(0, FASTEST), (802, "GPU-0ab")])
+def test_cuda_says_which_of_two_different_cards_a_number_means(subject, smi, tmp_path, monkeypatch, init_code, taken):
+    build = ["cc", "-shared", "-fPIC", f"-DINIT_CODE={init_code}", "-o", tmp_path / "libcuda.so.1", "-xc", "-"]
+    subprocess.run(build, input=LIBCUDA, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    smi(TWO_CARDS.replace("NVIDIA A100", "NVIDIA A30", 1).replace("GPU-1ab", FASTEST), "0")
+    assert subject.runner.find_gpus(ROW, ()) == Gpus(1, (taken,))
+
+
 @pytest.mark.parametrize(
     ("answer", "visible", "said"),
     [
