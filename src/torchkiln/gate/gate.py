@@ -12,6 +12,7 @@ from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.inspection import Contents, Inspection, inspect
 from torchkiln.gate.launcher import Launcher
 from torchkiln.gate.probe.credentials import scrub
+from torchkiln.gate.target_compile import compile_for_targets, targets_to_compile_for
 from torchkiln.gate.toolchain import try_toolchain
 from torchkiln.gate.training import Training, train
 from torchkiln.gate.trials import Trial, run_trials, summary_of
@@ -70,6 +71,7 @@ def run_gate(
             if require_cuda and not gate.claims.needs_gpu:
                 seen = f"torch {gate.claims.torch} is a CPU build, and --require-gpu rules out training on the CPU."
                 raise ImageError(seen, "Install a CUDA build of torch in the image.")
+            gate.compile_for_targets()
             if device is None:
                 gate.compile()
                 gate.leave_the_rest()
@@ -120,6 +122,16 @@ class _Gate:
                 self.launcher = replace(self.launcher, through_entrypoint=greeting.exit_code == 0)
         held = found.contents
         self.claims = replace(self.claims, torch=self.claims.torch or held.torch, cuda=self.claims.cuda or held.cuda)
+
+    def compile_for_targets(self) -> None:
+        if not targets_to_compile_for(self.claims, self.inspection):
+            return
+        with self.progress.step("targets") as step:
+            results = compile_for_targets(self.launcher, self.claims, self.inspection)
+            self._log(step, results.output)
+            self._leave_out(*results.not_run)
+            step.summary = results.summary
+            self._judge(results.findings, results.output)
 
     def train(self, device: Callable[[Claims], Gpus | NoGpu], cards: ExitStack) -> None:
         if self.claims.flavor == "manylinux":

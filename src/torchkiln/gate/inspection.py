@@ -11,7 +11,7 @@ from importlib import resources
 from torchkiln.errors import MachineError
 from torchkiln.gate import entrypoint, probe
 from torchkiln.gate.checks import configuration, hardware, imports, judge
-from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
+from torchkiln.gate.checks.facts import Case, Facts, Library, Torch, runs_as_root
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import blame_from_output, blame_stand_in
 from torchkiln.gate.launcher import Launcher, portable_bytes
@@ -67,6 +67,7 @@ class Inspection:
     python: tuple[str, ...] = ("python",)  # the command that starts the Python that has torch
     through_entrypoint: bool = False  # that command needs the image's own entrypoint, or is changed by it
     torch_archs: tuple[str, ...] = ()  # `contents.archs` before extensions narrowed them
+    libraries: tuple[Library, ...] = ()  # those that torch opens
     gpu_imports: tuple[str, ...] = ()  # modules that need a driver to import
     not_run: tuple[str, ...] = ()
     can_compile: bool = True  # a C compiler works
@@ -117,6 +118,7 @@ def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) 
             found,
             contents=_contents(case),
             torch_archs=facts.torch.archs,
+            libraries=facts.libraries,
             gpu_imports=tuple(imports.left_for_the_gpu(case)),
             not_run=tuple(f"import {name} (it needs a network or a display)" for name in imports.left_untried(case)),
             can_compile=not facts.c_compiler_error,

@@ -15,13 +15,14 @@ from torchkiln.gate.reports import read_report
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome
 
+NVRTC_REFUSES_CARD = "invalid value for --gpu-architecture"
 PTXAS_REFUSES_CARD = "not defined for option 'gpu-name'"
 # Kernels run on later cards of their generation, but these libraries and compilers refuse a card that they do not know.
 UNKNOWN_CARD = re.compile(
     "CUFFT_INTERNAL_ERROR"
     "|CU(SOLVER|SPARSE)_STATUS_(INTERNAL_ERROR|EXECUTION_FAILED|ARCH_MISMATCH|NOT_SUPPORTED)"
     "|when calling `cusparseCreate"
-    f"|invalid value for --gpu-architecture|{PTXAS_REFUSES_CARD}"
+    f"|{NVRTC_REFUSES_CARD}|{PTXAS_REFUSES_CARD}"
 )
 NEWER_PTXAS = "Set TRITON_PTXAS_PATH to the ptxas of a CUDA that knows the card, or use a newer torch."
 

@@ -42,6 +42,7 @@ CHECK_NAMES: frozenset[str] = UNWAIVABLE | {
     "script-broken",
     "source-version",
     "stub-driver-on-path",
+    "target-compile",
     "target-gpu",
     "tmp-not-writable",
     "torch-compile",

@@ -339,6 +339,7 @@ def test_the_list_of_names_is_that_of_the_checks():
 
 def test_every_check_has_a_case_here():
     elsewhere = {"platform", "credential-left-in", "nvcc-version", "cuda-compile", "gpu-trial", "torch-compile"}
+    elsewhere |= {"target-compile"}
     assert {check for check, _ in ERRORS + WARNINGS} == CHECK_NAMES - elsewhere
 
 
