@@ -25,13 +25,20 @@ UNKNOWN_CARD = re.compile(
     f"|{NVRTC_REFUSES_CARD}|{PTXAS_REFUSES_CARD}"
 )
 NEWER_PTXAS = "Set TRITON_PTXAS_PATH to the ptxas of a CUDA that knows the card, or use a newer torch."
+PACKAGE_FIXES = {
+    "onnxruntime": (
+        "Install only onnxruntime-gpu, in a build for CUDA {major} and this cuDNN, with each library that it loads."
+    ),
+    "cupy": "Install only cupy-cuda{major}x, with the CUDA libraries and headers that it loads.",
+    "jax": 'Install "jax[cuda{major}]" in a release that accepts the CUDA libraries that torch pins.',
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     result: Literal["passed", "skipped", "failed"]
-    detail: str = ""  # why it was skipped, or how it failed
+    detail: str = ""  # why it was skipped, how it failed, or a caveat to its pass
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ def run_trials(launcher: Launcher, claims: Claims, inspection: Inspection) -> Tr
         blame_after_training(launcher, Needs(claims.cuda, inspection.contents.archs), outcome)
     card = report.capability if report else None
     findings = tuple(_finding(each, claims, _is_untargeted_newer_card(card, claims)) for each in failed)
+    findings += tuple(_caveat(each) for each in trials if each.result == "passed" and each.detail)
     return Tried(trials, findings, without_markers(outcome.output, "(GATE_TRIALS|GPU_EVIDENCE)"))
 
 
@@ -71,7 +79,7 @@ def summary_of(trials: Sequence[Trial], *, on_gpu: bool) -> str:
 
 def _launch(launcher: Launcher, inspection: Inspection) -> Outcome:
     arguments = [f"{FILES_DIR}/trials.py", *(f"--import={module}" for module in inspection.gpu_imports)]
-    files = load_scripts("trials.py")
+    files = load_scripts("trials.py", "package_trials.py")
     if not inspection.can_compile:
         arguments.append("--no-compiler")
     if launcher.gpus:
@@ -113,6 +121,8 @@ def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
     elif failed.name.startswith("import "):
         fix = "Install a build of that package for this torch and CUDA."
         return Finding("import-broken", level, f"`{failed.name}` fails on the GPU too: {failed.detail}", fix)
+    elif failed.name in PACKAGE_FIXES:
+        fix = PACKAGE_FIXES[failed.name].format(major=(claims.cuda or "").partition(".")[0])
     elif PTXAS_REFUSES_CARD in failed.detail:
         fix = NEWER_PTXAS
     elif failed.name in ("torch.compile", "Triton operator"):
@@ -124,3 +134,8 @@ def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
     if failed.name == "torch.compile":
         return Finding("torch-compile", level, seen, fix)
     return Finding("gpu-trial", level, seen, fix)
+
+
+def _caveat(passed: Trial) -> Finding:
+    fix = f"Put the folders of the CUDA libraries on LD_LIBRARY_PATH, or import torch before {passed.name}."
+    return Finding("gpu-trial", "warning", f"The trial of {passed.name} passed, but {passed.detail}", fix)

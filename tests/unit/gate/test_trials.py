@@ -64,7 +64,7 @@ def test_a_failure_is_a_finding_with_the_trials_name(name, check):
     ("outcome", "words"),
     [
         (
-            said(("cuDNN", "passed"), to_do=["cuFFT", "cuRAND"], exit_code=139),
+            said(("cuDNN", "passed"), to_do=["cuFFT", "NVRTC"], exit_code=139),
             "cuFFT failed: the process ended with exit",
         ),
         (said(to_do=["cuFFT"], exit_code=0), "cuFFT failed"),
@@ -122,3 +122,14 @@ def test_what_the_host_lacks_is_not_held_against_the_image():
     assert levels(said(failure)) == [("torch-compile", "error")]
     with pytest.raises(MachineError, match=r"libcuda\.so\.1 only"):
         tried(said(failure, lacks_link=True))
+
+
+def test_a_package_that_misses_the_gpu_gets_its_own_advice():
+    found, job = tried(said(("cupy", "failed", "libnvrtc.so.12: cannot open shared object file")), cuda="13.2")
+    [finding] = found.findings
+    assert (finding.check, finding.level) == ("gpu-trial", "error") and "cupy-cuda13x" in finding.fix
+    assert "package_trials.py" in job.files
+
+
+def test_a_pass_with_a_caveat_is_a_warning():
+    assert levels(said(("cupy", "passed", "it works only after `import torch`"))) == [("gpu-trial", "warning")]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import functools
+import glob
 import importlib.util
 import json
 import os
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 import torch
 import torch.distributed as dist
@@ -30,11 +31,31 @@ LEFT_OUT_OF_THE_BUILD = re.compile("not implemented for '(Half|BFloat16)'|not co
 NO_MAGMA = re.compile("MAGMA library not found|compiling PyTorch with MAGMA")
 # Triton brings the assembler of CUDA 12, even beside a torch for CUDA 11.
 TRITON_TOO_NEW = re.compile("Triton Error.*kernel image is invalid")
-TRITON_MISSES_DRIVER = re.compile(r"libcuda\.so cannot found")
+# Triton 2.1 says the first. Triton 2.0 lets the linker fail, and quotes its command.
+TRITON_MISSES_DRIVER = re.compile(r"libcuda\.so cannot found|Command '.*'-lcuda'.*returned non-zero")
+GPU_PACKAGES = ("onnxruntime", "cupy", "jax")  # each has a trial in package_trials.py
+PACKAGE_SKIPPED = 77  # that script's exit code
+# A package that falls back to the CPU logs the reason, and raises nothing.
+LOGGED_CAUSE = re.compile(
+    r"(?:Failed to load library|Unable to (?:load|use CUDA)|CUDA failure|Outdated cu|operation cu\w+\(.*failed).*"
+)
+
+Trial = Callable[[str], Optional[str]]  # takes the device, and may return a caveat to its pass
 
 
 class Skip(Exception):
     """This torch or this card lacks what the trial is for."""
+
+
+class ProcessFailed(Exception):
+    """A trial's own process failed. The message is its last error, with any cause that it logged before."""
+
+    def __init__(self, done: subprocess.CompletedProcess[str]) -> None:
+        message = last_line(done.stderr) if done.returncode == 1 else ""
+        message = message or f"exit code {done.returncode}: {last_line(done.stderr)}".rstrip(": ")
+        cause = LOGGED_CAUSE.search(done.stderr)
+        super().__init__(f"{message} ({cause[0]})" if cause and cause[0] not in message else message)
+        self.log = done.stderr
 
 
 def compare(function: Callable[..., Any], device: str, *inputs: Tensor, reference: Any = None) -> None:
@@ -80,6 +101,16 @@ def driver_folders() -> list[str]:
     """Apptainer and GKE bring the driver on LD_LIBRARY_PATH alone, where Triton before 2.2 does not look."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     return [folder for folder in folders if folder and os.path.exists(f"{folder}/libcuda.so.1")]
+
+
+def triton_overlooked_driver(message: str) -> bool:
+    """Return whether Triton failed because neither it nor the linker was told of the folder that has the driver."""
+    folders = driver_folders()
+    if not folders or not TRITON_MISSES_DRIVER.search(message):
+        return False
+    told = [*re.findall(r"'-L(.*?)'", message), *os.environ.get("LIBRARY_PATH", "").split(":")]
+    linker_was_told = "'-lcuda'" in message and any(os.path.exists(f"{folder}/libcuda.so") for folder in told)
+    return not linker_was_told
 
 
 def require_card(device: str, oldest: tuple[int, int]) -> None:
@@ -183,9 +214,15 @@ def collectives(device: str) -> None:
 def triton_operator(device: str) -> None:
     if not is_installed("torch._native") or not is_installed("triton"):
         raise Skip("this torch has none")
+    before = triton_kernels()
     compare(torch.bmm, device, torch.randn(4, 64, 1), torch.randn(4, 1, 32))  # as in a rotary embedding
-    if not os.listdir(os.environ["TRITON_CACHE_DIR"]):
+    if triton_kernels() == before:
         raise Skip("torch did not use Triton for it")
+
+
+def triton_kernels() -> set[str]:
+    """Return the kernels in Triton's cache. A Triton that failed to start leaves other files and folders there."""
+    return set(glob.glob(f"{glob.escape(os.environ['TRITON_CACHE_DIR'])}/*/*.cubin"))
 
 
 def compiled(options: argparse.Namespace, device: str) -> None:
@@ -233,37 +270,72 @@ def non_maximum_suppression(device: str) -> None:
 def import_with_driver(module: str, device: str) -> None:
     if device != "cuda":
         raise Skip("it needs a driver")
-    done = subprocess.run([sys.executable, "-c", f"import torch, {module}"], capture_output=True, errors="replace")
+    done = run_python("-c", f"import torch, {module}")
     if done.returncode:
-        print(done.stderr)
-        raise ImportError("".join(done.stderr.strip().splitlines()[-1:]) or f"exit code {done.returncode}")
+        raise ProcessFailed(done)
 
 
-def all_trials(options: argparse.Namespace) -> dict[str, Callable[[str], None]]:
+def gpu_package(package: str, device: str) -> str | None:
+    """Run the package's trial in a fresh process, and return a caveat if it passes only after `import torch`."""
+    if device != "cuda":
+        raise Skip("it needs a GPU")
+    script = os.path.join(os.path.dirname(os.path.abspath(__file__)), "package_trials.py")
+    alone = run_python(script, package)
+    if alone.returncode == PACKAGE_SKIPPED:
+        raise Skip(last_line(alone.stdout))
+    if alone.returncode == 0:
+        return None
+    after_torch = run_python(script, package, "--after-torch")
+    if after_torch.returncode:
+        raise ProcessFailed(after_torch)
+    return f"it works only after `import torch`. Alone: {ProcessFailed(alone)}"
+
+
+def run_python(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, *arguments], capture_output=True, errors="replace")
+
+
+def last_line(text: str) -> str:
+    return "".join(text.strip().splitlines()[-1:])
+
+
+def one_line(text: str) -> str:
+    """Return the text on one short line. It keeps both ends, as torch puts NVRTC's error after the kernel's source."""
+    line = " ".join(re.sub(r"\x1b\[[\d;]*m", "", text).split())
+    return line if len(line) <= 500 else f"{line[:300]} ... {line[-195:]}"
+
+
+def all_trials(options: argparse.Namespace) -> dict[str, Trial]:
     return {
+        # These start processes. They come first, as a card may admit only one process, or have room for only one.
+        **{f"import {module}": functools.partial(import_with_driver, module) for module in options.modules},
+        **{package: functools.partial(gpu_package, package) for package in GPU_PACKAGES if is_installed(package)},
         "cuBLAS half": functools.partial(matmul, torch.float16),
         "cuBLAS bfloat16": functools.partial(matmul, torch.bfloat16),
         "cuDNN": convolution,
         "cuFFT": fourier_transform,
         "cuSOLVER": linear_algebra,
         "cuSPARSE": sparse_matmul,
-        "cuRAND": random_numbers,
+        "random numbers": random_numbers,
         "attention": attention,
         "NVRTC": runtime_kernel,
         "NCCL": collectives,
         "torchvision nms": non_maximum_suppression,
-        **{f"import {module}": functools.partial(import_with_driver, module) for module in options.modules},
         "Triton operator": triton_operator,
         "torch.compile": functools.partial(compiled, options),
     }
 
 
-def attempt(trial: Callable[[str], None], device: str) -> tuple[str, str]:
+def attempt(trial: Trial, device: str) -> tuple[str, str]:
+    """Run one trial, and return its result with the reason or the caveat."""
     torch.manual_seed(0)
     try:
-        trial(device)
+        caveat = trial(device)
     except Skip as skip:
         return "skipped", str(skip)
+    except ProcessFailed as failure:
+        print(failure.log)
+        return "failed", one_line(str(failure))
     except Exception as error:
         if device == "cpu" and LEFT_OUT_OF_THE_BUILD.search(str(error)):
             return "skipped", "this torch lacks it on a CPU"
@@ -271,11 +343,11 @@ def attempt(trial: Callable[[str], None], device: str) -> tuple[str, str]:
             return "skipped", "this torch was built without MAGMA"
         if TRITON_TOO_NEW.search(str(error)) and driver_cuda_major() < 12:
             return "skipped", "its Triton needs a driver for CUDA 12"
-        if TRITON_MISSES_DRIVER.search(str(error)) and driver_folders():
-            return "skipped", "its Triton looks for the driver only in ldconfig's cache, where this host has not put it"
+        if triton_overlooked_driver(str(error)):
+            return "skipped", "it fails on this host, as its Triton does not look for the driver on LD_LIBRARY_PATH"
         traceback.print_exc()
-        return "failed", " ".join(f"{type(error).__name__}: {error}".split())[:500]
-    return "passed", ""
+        return "failed", one_line(f"{type(error).__name__}: {error}")
+    return "passed", one_line(caveat or "")
 
 
 def main() -> int:
@@ -290,7 +362,6 @@ def main() -> int:
     for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_KERNEL_CACHE_PATH"):
         os.environ[cache] = tempfile.mkdtemp()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    os.environ["LIBRARY_PATH"] = ":".join(filter(None, [os.environ.get("LIBRARY_PATH"), *driver_folders()]))
     os.environ.setdefault("USER", "torchkiln")
     torch.set_num_threads(1)
 
