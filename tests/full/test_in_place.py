@@ -34,8 +34,17 @@ def test_gpu_trial_makes_the_faults_that_need_no_card(engine, torch_image, carri
     base = nvcc_base(engine, "gate-test:nvcc", math_headers=False)
     with derived(engine, torch_image, f"COPY --from={base} /usr/local/cuda-{CUDA} /usr/local/cuda") as image:
         assert "no NVIDIA card" in run_in(image.reference, carried, *trial, options=()).expect(3).err
-        ran = run_in(image.reference, carried, *trial, "--allow-cpu", options=()).expect(0)
+        ran = run_in(image.reference, carried, *trial, "--allow-cpu", options=()).expect(1)  # torch is for CUDA 11.7
     engine.client.images.remove(base)
     print(ran.out)
-    codes = [line.split("|")[3].strip() for line in ran.out.splitlines()[4:]]
-    assert codes == ["0", "", "1", "", "1"]
+    rows = [[cell.strip() for cell in line.split("|")] for line in ran.out.splitlines()[4:]]
+    assert rows[0][1] == "None"
+    assert {row[1]: row[3] for row in rows} == {
+        "None": "0",
+        "None, with a CUDA extension": "1",
+        "Hidden devices": "",
+        "A stub driver": "1",
+        "A kernel for another GPU": "1",
+        "A full card": "",
+    }
+    assert "nvcc is from CUDA 12.4" in " ".join(ran.err.split())

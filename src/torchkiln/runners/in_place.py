@@ -88,7 +88,9 @@ class InPlaceRunner(Runner):
             remove_folder(folder)
 
     def _env(self, job: Job, folder: Path) -> dict[str, str]:
-        env = {**os.environ, **job.env, "TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
+        env = {**os.environ, **job.env, "TMPDIR": str(folder / "tmp")}
+        if not env.get("PYTHONPYCACHEPREFIX"):  # bytecode may go to a cache of the user's, never into the environment
+            env["PYTHONDONTWRITEBYTECODE"] = "1"
         scripts = os.path.dirname(self._python)
         if scripts not in os.get_exec_path():  # as activating the environment would
             env["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])

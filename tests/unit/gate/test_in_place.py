@@ -10,6 +10,7 @@ import pytest
 from support.gate_doubles import Recorder
 from support.in_process import run_here
 from support.project import Project
+from support.sandbox import ROOT
 from torchkiln import task_collection
 from torchkiln.errors import MachineError
 from torchkiln.gate.inspection import inspect
@@ -80,6 +81,11 @@ def cudnn_version():
 __version__, _C, version = "2.11.0", None, types.SimpleNamespace(cuda="13.0")
 backends = types.SimpleNamespace(cudnn=types.SimpleNamespace(version=cudnn_version))
 """
+CPU_TORCH = """
+import types
+__version__, _C, version = "2.13.0+cpu", None, types.SimpleNamespace(cuda=None)
+cuda = types.SimpleNamespace(is_available=lambda: False)
+"""
 
 
 def test_an_old_card_in_the_machine_is_not_held_against_cudnn(bare, tmp_path, monkeypatch):
@@ -90,6 +96,23 @@ def test_an_old_card_in_the_machine_is_not_held_against_cudnn(bare, tmp_path, mo
     found = inspect(subject.runner, subject.image, Claims(), 60)
     assert found.contents.cudnn == "9.19"
     assert "cuda-library-shadowed" not in [each.check for each in found.findings]
+
+
+def test_gpu_trial_reaches_the_gate_from_a_checkout_with_nothing_installed(bare, tmp_path):
+    Project(tmp_path).write("torch/__init__.py", CPU_TORCH)
+    env = {"PYTHONPATH": str(tmp_path), "PIP_NO_INDEX": "1"}
+    ran = Project(tmp_path).call(bare / "bin/python", ROOT / "scripts/gpu-trial", **env).expect(1)
+    assert "torch 2.13.0, CPU build" in ran.err and "Traceback" not in ran.err
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_bytecode_is_written_only_to_a_cache_that_the_user_names(subject, tmp_path, monkeypatch, has_cache):
+    Project(tmp_path).write("packages/small.py", "")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "packages"))
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "cache") if has_cache else "")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    assert subject.runner.run(Job(subject.image, ("python", "-c", "import small"), 60)).exit_code == 0
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("small.*.pyc")] == ["cache"] * has_cache
 
 
 def test_the_zipapp_takes_checks_flags_and_holds_no_compiled_code(bundle, tmp_path):

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Iterator
 from .distributions import Distribution, name_in
 from .isolation import Child
 
-_AT_ONCE = 2
+_AT_ONCE = int(os.environ.get("TORCHKILN_IMPORTS_AT_ONCE", "2"))  # scripts/gpu-trial has a machine to itself
 # torch and torchvision are put to use elsewhere. The others are never imported by their users.
 _LEFT_OUT = {"torch", "torchvision", "pip", "setuptools", "wheel"}
 
