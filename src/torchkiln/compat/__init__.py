@@ -1,4 +1,4 @@
-"""Which torch goes with which CUDA, Python, GPU and driver. The facts are in releases.toml."""
+"""Answers which torch goes with which CUDA, Python, GPU and driver. The facts are in releases.toml."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -45,7 +45,7 @@ class Release:
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """The leading numbers of a version, to compare by: (2, 1, 0) for "2.1.0a0+cu121"."""
+    """Return the leading numbers of a version, for comparisons: (2, 1, 0) for "2.1.0a0+cu121"."""
     match = re.match(r"[0-9]+(\.[0-9]+)*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
 
@@ -61,7 +61,7 @@ def _facts() -> dict[str, Any]:
 
 @cache
 def releases(architecture: Architecture = AMD64) -> Mapping[str, Release]:
-    """Every known release, oldest first."""
+    """Return every known release by its version, oldest first."""
     found = [
         _release(f"{minor}.{patch}", _table_for(table, architecture), own, architecture)
         for minor, table in _facts()["torch"].items()
@@ -71,7 +71,7 @@ def releases(architecture: Architecture = AMD64) -> Mapping[str, Release]:
 
 
 def _table_for(table: Mapping[str, Any], architecture: Architecture) -> Mapping[str, Any]:
-    """A release's table is for amd64. Another architecture has only the CUDA builds that are listed under its name."""
+    """Return a release's table for this architecture. One other than amd64 has only the builds under its own name."""
     if architecture == AMD64:
         return table
     own = table.get(architecture.name, {})
@@ -107,13 +107,13 @@ def newest_release() -> str:
 
 
 def current_pair() -> tuple[str, str]:
-    """The CUDA and the torch of the newest wheel on PyPI."""
+    """Return the CUDA and torch versions of the newest wheel on PyPI."""
     newest = releases()[newest_release()]
     return newest.pypi_cuda, newest.version
 
 
 def limits(torch: str) -> dict[str, str]:
-    """The requirements that this torch has and does not declare, by package."""
+    """Return the requirements that this torch has and does not declare, by package."""
     return {name: name + specifier for name, specifier in _entries_for(torch, "limits").items()}
 
 
@@ -123,12 +123,12 @@ def working_releases(torch: str) -> dict[str, str]:
 
 
 def needed_with(torch: str) -> dict[str, str]:
-    """For each package that this torch works with, another that it then imports and does not declare."""
+    """Map each package to another that this torch imports once the first is installed, and does not declare."""
     return _entries_for(torch, "needed_with")
 
 
 def _entries_for(torch: str, table: str) -> dict[str, str]:
-    """For each package of that table, its entry under the earliest release that is later than this torch."""
+    """Return each package's entry in that table, from the earliest release that is later than this torch."""
     found: dict[str, str] = {}
     for name, entries in _facts()[table].items():
         for before, entry in entries.items():
@@ -138,7 +138,7 @@ def _entries_for(torch: str, table: str) -> dict[str, str]:
 
 
 def partners(torch: str, cuda: str) -> dict[str, str]:
-    """The releases of torchvision and torchaudio that work with this torch. Empty if the table lacks it."""
+    """Return the releases of torchvision and torchaudio that work with this torch, or nothing if it is unknown."""
     known = release(torch)
     if known is None:
         return {}
@@ -146,20 +146,20 @@ def partners(torch: str, cuda: str) -> dict[str, str]:
 
 
 def torchaudio_from_pypi(cuda: str) -> str | None:
-    """The release to take for a CUDA that PyTorch's index has no torchaudio for."""
+    """Return the torchaudio release to take from PyPI, if PyTorch's index has none for this CUDA."""
     version: str | None = _facts()["torchaudio_from_pypi"].get(major_minor(cuda))
     return version
 
 
 def facts_for_the_gate(torch: str | None, architecture: Architecture = AMD64) -> dict[str, Any]:
-    """All in the table that can change a verdict on this torch. Adding another release changes none of it."""
+    """Return the facts that can change a verdict on this torch. Adding another release changes none of them."""
     facts = {name: _facts()[name] for name in ("limits", "cuda", "first_cuda", "gpus", "other_gpus")}
     known = release(torch, architecture) if torch else None
     return facts | {"builds": known and known.builds}
 
 
 def variant(cuda: str) -> str:
-    """PyTorch's name for a build: "cu117", or "cpu"."""
+    """Return PyTorch's name for a build, such as "cu117" or "cpu"."""
     return "cu" + cuda.replace(".", "") if Target.parse(cuda).has_cuda else "cpu"
 
 
@@ -169,7 +169,7 @@ def wheel_archs(torch: str, cuda: str, architecture: Architecture = AMD64) -> tu
 
 
 def can_run(torch: str, cuda: str, capability: Capability, architecture: Architecture = AMD64) -> bool | None:
-    """Whether that wheel runs on such a GPU. None where the table does not know."""
+    """Return whether that wheel runs on such a GPU, or None if the table does not say."""
     known, archs = release(torch, architecture), wheel_archs(torch, cuda, architecture)
     if known is None or archs is None:
         return None
@@ -182,7 +182,7 @@ def can_run(torch: str, cuda: str, capability: Capability, architecture: Archite
 
 
 def runs_on(archs: Iterable[str], capability: Capability) -> bool:
-    """Whether code built for any of `archs` ("sm_86", "sm_90a", "sm_100f", "compute_120") runs on such a GPU."""
+    """Return whether code built for any of `archs`, such as "sm_90a" or "compute_120", runs on such a GPU."""
     return any(_runs_on(arch, capability) for arch in archs)
 
 
@@ -199,13 +199,13 @@ def _runs_on(arch: str, gpu: Capability) -> bool:
 
 
 def gpus_for(archs: Iterable[str]) -> list[str]:
-    """The well-known cards that such code runs on, oldest first."""
+    """Return the well-known cards that code for these architectures runs on, oldest first."""
     archs = tuple(archs)
     return [name for number, names in _facts()["gpus"].items() if runs_on(archs, capability(number)) for name in names]
 
 
 def capability(gpu: str) -> Capability:
-    """The compute capability of "H100", "NVIDIA H100 80GB HBM3", "sm_90" or "9.0"."""
+    """Return the compute capability of a GPU given as "H100", "NVIDIA H100 80GB HBM3", "sm_90" or "9.0"."""
     cards, model = _cards(), _model(gpu)
     match = _CAPABILITY.fullmatch(cards[model][1] if model in cards else gpu.strip().lower())
     if match:
@@ -223,13 +223,13 @@ def is_jetson(gpu: str) -> bool:
 
 
 def exists_on(gpu: str, architecture: Architecture) -> bool:
-    """False for a card that is found only beside another kind of CPU."""
+    """Return whether this card is found in machines of that CPU architecture."""
     others = [names for owner, names in _facts()["gpus_only_on"].items() if owner != architecture.name]
     return _model(gpu) not in {_model(name) for names in others for name in names}
 
 
 def refuse_other_stacks(typed: str) -> None:
-    """For a value that was not understood: ConfigError if it names Jetson, ROCm or XPU, or a GPU of theirs."""
+    """Raise ConfigError if a value that was not understood names Jetson, ROCm or XPU, or one of their GPUs."""
     if _JETSON_NAMES.search(typed):
         advice = "arm64 rows are for servers and workstations, such as GH200, GB200 and DGX Spark."
         raise ConfigError(f"{quoted(typed)} names a Jetson. {JETSON}", advice)
@@ -256,19 +256,19 @@ def predates(cuda: str, gpu: Capability) -> bool:
 
 
 def min_driver(cuda: str) -> str | None:
-    """The oldest driver that runs this CUDA's compiled kernels."""
+    """Return the oldest driver that runs this CUDA's compiled kernels."""
     driver: str | None = _cuda(cuda).get("min_driver")
     return driver
 
 
 def toolkit_driver(cuda: str) -> str | None:
-    """The driver that came with this CUDA. Older ones cannot compile its PTX."""
+    """Return the driver that came with this CUDA. Older drivers cannot compile its PTX."""
     driver: str | None = _cuda(cuda).get("toolkit_driver")
     return driver
 
 
 def max_gcc(cuda: str) -> int | None:
-    """The newest major version of gcc that this CUDA's nvcc accepts."""
+    """Return the newest major version of gcc that this CUDA's nvcc accepts."""
     major: int | None = _cuda(cuda).get("max_gcc")
     return major
 
@@ -279,7 +279,7 @@ def _cuda(cuda: str) -> Mapping[str, Any]:
 
 
 def devel_images(cuda: str) -> dict[str, str]:
-    """NVIDIA's devel images of this CUDA, by the Python that their Ubuntu packages."""
+    """Return NVIDIA's devel images for this CUDA, by the Python version that their Ubuntu packages."""
     images = _facts()["devel_images"].get(major_minor(cuda))
     if images is None:
         return {}

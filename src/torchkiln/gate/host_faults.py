@@ -1,4 +1,4 @@
-"""Failures that belong to the machine, whichever runner met them. None is recorded against an image."""
+"""Recognises failures that the machine caused, under any runner. None of them is recorded against an image."""
 
 import re
 from dataclasses import dataclass, replace
@@ -77,7 +77,7 @@ class SeenCard:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What inside/driver_probe.py found in a container like the one that failed, without torch."""
+    """Holds what inside/driver_probe.py found, without torch, in a container like the one that failed."""
 
     device_files: tuple[str, ...] = ()
     driver: str | None = None  # the path of the host's libcuda
@@ -90,14 +90,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Needs:
-    """What an image asks of the machine."""
+    """Describes what an image requires of the machine's driver and cards."""
 
     cuda: str | None = None
     archs: tuple[str, ...] = ()
 
 
 def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
-    """Raises if a job's failure is the machine's on its face."""
+    """Raise MachineError if a job's exit code or output alone shows that the machine caused its failure."""
     output = outcome.output
     if outcome.exit_code == 137 or KILLED.search(output):
         raise killed_for_memory(output)
@@ -115,7 +115,7 @@ def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
 
 
 def blame_stand_in(outcome: Outcome, said: str) -> None:
-    """Raises if what was said of a failure may come of a cluster's running the image as another user than its own."""
+    """Raise MachineError if the failure may be due to a cluster running the image as a different user."""
     user = outcome.replaced_user
     if user and (SHUT_OUT.search(said) or (user != "root" and NOT_AT_HOME.search(said))):
         raise MachineError(
@@ -126,7 +126,10 @@ def blame_stand_in(outcome: Outcome, said: str) -> None:
 
 
 def blame_after_training(launcher: Launcher, needs: Needs, outcome: Outcome) -> None:
-    """For a job that fails on cards which have just trained. Those can still be the wrong ones for other code."""
+    """Raise MachineError if the machine caused the failure of a job other than training.
+
+    Cards that have just trained can still be unsuitable for other code.
+    """
     output = without_markers(outcome.output, "GPU_EVIDENCE")
     blame_from_output(replace(outcome, output=output), on_gpu=launcher.gpus is not None)
     blame_stand_in(outcome, output)
@@ -141,7 +144,7 @@ def blame_after_training(launcher: Launcher, needs: Needs, outcome: Outcome) -> 
 
 
 def blame_from_driver_probe(launcher: Launcher, needs: Needs, failed: Outcome) -> None:
-    """Raises unless working cards arrived for the job that failed, and ones that this image should be able to use."""
+    """Raise MachineError unless the failed job had working cards that this image should be able to use."""
     output = without_markers(failed.output, "GPU_EVIDENCE")
     evidence = _ask_driver_probe(launcher, failed)
     _blame_delivery(evidence, launcher.gpus.count if launcher.gpus else 0, output)
@@ -194,7 +197,7 @@ def _blame_delivery(evidence: Evidence, gpus: int, output: str) -> None:
 
 
 def _blame_shortage(evidence: Evidence, needs: Needs, output: str) -> None:
-    """Much runs on a host that is short of these, so each excuses only the failure that it causes."""
+    """Raise MachineError if the host lacks libcuda.so or free memory, and the job failed for that reason."""
     if evidence.lacks_link and WANTS_LINK.search(output):
         raise MachineError(
             "The host gave the container its driver as libcuda.so.1 only. cuDNN 8 and Triton also need libcuda.so.",
@@ -234,6 +237,9 @@ def _blame_mismatch(evidence: Evidence, needs: Needs, output: str) -> None:
 
 
 def _too_old(driver_cuda: tuple[int, int], cuda: str, output: str) -> bool:
-    """Within one major version an older driver mostly works, so there it takes CUDA's own complaint."""
+    """Return whether the driver is too old for this CUDA.
+
+    An older driver of the same major version mostly works, so it counts only if CUDA itself complained.
+    """
     wanted = compat.numbers(cuda)[:2]
     return driver_cuda < wanted and (driver_cuda[0] < wanted[0] or bool(WANTS_NEWER_DRIVER.search(output)))

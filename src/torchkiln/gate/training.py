@@ -1,4 +1,4 @@
-"""Trains on MNIST in the image, and believes only a report that holds up."""
+"""Trains on MNIST in the image, and checks the training's report against the row."""
 
 import random
 import re
@@ -34,7 +34,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Report:
-    """The line that train/mnist.py prints under --json."""
+    """This is the line that train/mnist.py prints under --json."""
 
     ok: bool
     error: str | None
@@ -57,7 +57,7 @@ def training_files() -> dict[str, bytes]:
 
 
 def train(launcher: Launcher, claims: Claims, needs: Needs) -> Training:
-    """Raises ImageError if the image is at fault, and MachineError if the machine is."""
+    """Train in the image. Raise ImageError if the image is at fault, and MachineError if the machine is."""
     outcome = _launch(launcher, {})
     report = read_report(Report, outcome.output, "MNIST_REPORT")
     if report is None or not report.ok or outcome.exit_code != 0:
@@ -70,7 +70,10 @@ def train(launcher: Launcher, claims: Claims, needs: Needs) -> Training:
 
 
 def torchrun_arguments(ranks: int) -> tuple[str, ...]:
-    """torchrun as torch 1.9 spells it too. The ranks meet on loopback, as the container has no other network."""
+    """Return Python's arguments that start torchrun, in a form that torch 1.9 accepts too.
+
+    The ranks meet on loopback, as the container has no other network.
+    """
     port = random.randrange(20_000, 29_000)  # in place, torch's usual one may be taken
     return (
         *("-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}", "--max_restarts=0"),
@@ -97,7 +100,7 @@ def _launch(launcher: Launcher, extra_env: Mapping[str, str]) -> Outcome:
 
 
 def _objection(report: Report, launcher: Launcher, claims: Claims) -> str:
-    """What is wrong with a report that calls itself a pass."""
+    """Return what is wrong with a report that claims a pass, or an empty string."""
     asked = "cuda" if launcher.gpus else "cpu"
     if report.device_type != asked:
         return f"Training was asked of {asked}, but ran on {report.device_type}."
@@ -118,7 +121,7 @@ def _objection(report: Report, launcher: Launcher, claims: Claims) -> str:
 
 
 def _agrees(claimed: str, seen: str) -> bool:
-    """As far as both go: 3.10 agrees with 3.10.15, and not with 3.1."""
+    """Return whether two versions match in the parts that both have: 3.10 matches 3.10.15, and not 3.1."""
     if not numbers(claimed) or not numbers(seen):
         return claimed == seen
     return all(ours == theirs for ours, theirs in zip(numbers(claimed), numbers(seen), strict=False))
@@ -144,7 +147,7 @@ def _failure(launcher: Launcher, outcome: Outcome, report: Report | None, needs:
 
 
 def _blame_links(launcher: Launcher, failed: Outcome) -> None:
-    """Raises if cards that could not train together can, once NCCL does without the host's direct links."""
+    """Raise MachineError if the cards can train together only when NCCL avoids the host's direct links."""
     if _ranks(launcher) == 1 or not (failed.exit_code is None or NCCL_FAILED.search(failed.output)):
         return
     again = _launch(replace(launcher, node=failed.node), OVER_SOCKETS)

@@ -1,4 +1,4 @@
-"""Runs inside/trials.py in the image: each CUDA library that MNIST leaves alone, against the CPU's numbers."""
+"""Runs inside/trials.py in the image, which tries each CUDA library that MNIST does not use, and judges its report."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class Tried:
 
 @dataclass(frozen=True)
 class _Report:
-    """The script prints one before each trial, so that the last still stands after a crash."""
+    """The script prints a report before each trial, so the last report names the trial that crashed."""
 
     device: str
     capability: tuple[int, int] | None
@@ -90,7 +90,7 @@ def _launch(launcher: Launcher, inspection: Inspection) -> Outcome:
 
 
 def _trials(launcher: Launcher, outcome: Outcome, report: _Report | None) -> tuple[Trial, ...]:
-    """With a failed one for any way in which the script fell short."""
+    """Return the reported trials, plus a failed one if the script crashed, hung or printed no report."""
     last_words = " ".join(without_markers(outcome.output, "(GATE_TRIALS|GPU_EVIDENCE)").strip().splitlines()[-2:])
     ending = f"the process {launcher.ending(outcome)}: {last_words[-300:]}".rstrip(": ")
     if report is None or report.device != ("cuda" if launcher.gpus else "cpu"):

@@ -1,4 +1,4 @@
-"""Which cards suit a row, and what happens when there are none."""
+"""Chooses the cards that suit a row, and decides what happens when there are none."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class Card:
 
     @property
     def trouble(self) -> str:
-        """Why it could train no row when it was asked, or nothing."""
+        """Return why this card could not train any row when it was listed, or an empty string."""
         return self.trouble_for(None)
 
     def trouble_for(self, cuda: str | None) -> str:
-        """Why it could not train a row with this CUDA when it was asked, or nothing."""
+        """Return why this card could not train a row with this CUDA when it was listed, or an empty string."""
         if self.busy:
             return "is busy, and its compute mode admits no other process"
         is_old = () < compat.numbers(self.driver) < LAZY_LOADING_DRIVER
@@ -47,7 +47,7 @@ class Card:
 
 
 def smi_queries() -> Iterator[tuple[str, ...]]:
-    """The commands that list the cards, for ever older drivers."""
+    """Yield the nvidia-smi commands that list the cards. Each suits an older driver than the one before."""
     for count in range(len(SMI_NEWER_FIELDS), -1, -1):
         fields = ",".join(SMI_FIELDS + SMI_NEWER_FIELDS[:count])
         yield "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"
@@ -78,7 +78,7 @@ def read_cards(output: str) -> tuple[Card, ...]:
 
 
 def mismatch(card: Card, claims: Claims) -> NoGpu | None:
-    """Why this card can never train that row. What the table does not know is left for the training to show."""
+    """Return why this card can never train that row, or None. Where the table has no answer, training will tell."""
     if card.mig:
         return NoGpu(f"{card} is split by MIG.", 'Use a whole card, or `runner = "kubernetes"` with a MIG resource.')
     if claims.cuda is None:
@@ -101,7 +101,7 @@ def mismatch(card: Card, claims: Claims) -> NoGpu | None:
 
 
 def named(cards: Sequence[Card], wanted: Sequence[str]) -> tuple[Card, ...]:
-    """The cards with these indexes or UUIDs. As with NVIDIA's tools, the start of a UUID will do."""
+    """Return the cards with these indexes or UUIDs. As with NVIDIA's tools, the start of a UUID is enough."""
     chosen: list[Card] = []
     for name in (name.strip().lower() for name in wanted):
         by_uuid = [card for card in cards if name.startswith("gpu-") and card.uuid.lower().startswith(name)]
@@ -117,7 +117,7 @@ def named(cards: Sequence[Card], wanted: Sequence[str]) -> tuple[Card, ...]:
 
 
 def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str], is_held: Callable[[Card], bool]) -> Gpus | NoGpu:
-    """Every wanted card that suits. With no wish, one that suits: a target of the row if there is one, and free."""
+    """Return every wanted card that suits the row. If none is named, return one, preferring a free target GPU."""
     mismatches = {card: mismatch(card, claims) for card in (named(cards, wanted) if wanted else cards)}
     suitable = [card for card, why in mismatches.items() if why is None]
     if not suitable:
@@ -139,7 +139,7 @@ def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str], is_held: 
 
 
 def narrowed_to(uuids: Sequence[str], image_env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that keep a job to these cards, where its container gets them all."""
+    """Return the variables that restrict a job to these cards, for a container that is given every card."""
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(left_visible(uuids, image_env.get("CUDA_VISIBLE_DEVICES"))),
         "TORCHKILN_CARDS": ",".join(uuids),  # for the driver probe, which must see past the image's own setting
@@ -147,7 +147,7 @@ def narrowed_to(uuids: Sequence[str], image_env: Mapping[str, str]) -> dict[str,
 
 
 def left_visible(uuids: Sequence[str], setting: str | None) -> list[str]:
-    """The cards that this CUDA_VISIBLE_DEVICES leaves. CUDA stops at the first entry that names none."""
+    """Return the cards that this CUDA_VISIBLE_DEVICES leaves. CUDA stops at the first entry that names no card."""
     if setting is None:
         return list(uuids)
     visible = []
@@ -161,7 +161,7 @@ def left_visible(uuids: Sequence[str], setting: str | None) -> list[str]:
 
 
 def choose(found: Gpus | NoGpu, *, require_gpu: bool, allow_cpu: bool, publishing_to_repository: bool) -> Gpus | NoGpu:
-    """Returns a NoGpu only where the CPU may stand in."""
+    """Return the cards, or the NoGpu if training may use the CPU instead. Otherwise raise MachineError."""
     if isinstance(found, Gpus):
         return found
     if require_gpu:

@@ -1,4 +1,4 @@
-"""Faults of the machine that both the runners and the gate report."""
+"""Defines the errors about the machine that both the runners and the gate report."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def killed_for_memory(output: str) -> MachineError:
 
 
 def needed_mib(cuda: str | None, *, driver_loads_lazily: bool) -> int:
-    """The free memory that the gate needs on a card."""
+    """Return how many MiB of free memory the gate needs on a card."""
     version = compat.numbers(cuda or "")
     if not driver_loads_lazily or () < version < LAZY_LOADING_CUDA:
         return NEEDED_MIB_WITH_ALL_KERNELS

@@ -1,4 +1,4 @@
-"""The cards of the machine that torchkiln itself runs on, for runners that have no engine to ask."""
+"""Finds the cards of the machine that torchkiln itself runs on, for runners that have no engine to ask."""
 
 import os
 import shutil
@@ -28,7 +28,7 @@ for ordinal in range(count.value):
 
 
 def find_local_gpus(claims: Claims, wanted: Sequence[str], is_held: Callable[[Card], bool]) -> Gpus | NoGpu:
-    """Among those that CUDA_VISIBLE_DEVICES leaves, as a scheduler or a notebook hands out cards with it."""
+    """Pick among the cards that CUDA_VISIBLE_DEVICES leaves, as schedulers and notebooks assign cards with it."""
     cards = _ask_driver()
     if isinstance(cards, NoGpu):
         return cards
@@ -72,7 +72,7 @@ def _visible_uuids(cards: Sequence[Card], setting: str | None) -> list[str]:
 
 
 def _ask_driver() -> tuple[Card, ...] | NoGpu:
-    """No cards where there is a device, and no nvidia-smi to describe it."""
+    """Return the cards that nvidia-smi lists. The result is empty if there is a device but no nvidia-smi."""
     program = shutil.which("nvidia-smi", path=os.pathsep.join([*os.get_exec_path(), *SMI_FOLDERS]))
     said = ""
     if program:
@@ -86,7 +86,7 @@ def _ask_driver() -> tuple[Card, ...] | NoGpu:
         return NoGpu("This machine has no NVIDIA card.")
     if program:
         reason = f"This machine has an NVIDIA card, but nvidia-smi says: {' '.join(said.split())[:200]}"
-        advice = "Mend the driver until `nvidia-smi` lists the card. After an update of the driver, reboot."
+        advice = "Fix the driver until `nvidia-smi` lists the card. After an update of the driver, reboot."
     else:
         reason = "This machine has an NVIDIA card, but neither its device nor its driver is here."
         advice = "Install NVIDIA's driver. In a container or a cluster's job, ask the platform for a GPU."

@@ -41,7 +41,7 @@ def read(path: str) -> str:
 
 
 def mounted_drivers(root: str) -> list[str]:
-    """The copies of libcuda that came from outside the image: as files from the toolkit, or in a folder on GKE."""
+    """Return the copies of libcuda that are mounted into the container, by the toolkit or in GKE's folder."""
     found: list[str] = []
     for line in read(root + "/proc/self/mountinfo").splitlines():
         point = line.split()[4]
@@ -98,13 +98,13 @@ def ask_driver(path: str, evidence: dict[str, Any]) -> None:
 
 
 def try_library(program: str, library: str) -> str:
-    """What the program prints, which is nothing if the library does not load."""
+    """Run the program on the library, and return what it prints. That is empty if the library does not load."""
     command = [sys.executable, "-c", program, library]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def is_from_host(path: str, root: str) -> bool:
-    """Whether the file was written for this container. An engine writes /etc/hostname before any hook runs."""
+    """Return whether the file was written for this container. An engine writes /etc/hostname before any hook runs."""
     try:
         return os.path.getmtime(path) >= os.path.getmtime(root + "/etc/hostname")
     except OSError:
@@ -112,7 +112,7 @@ def is_from_host(path: str, root: str) -> bool:
 
 
 def image_library_folders(root: str) -> list[str]:
-    """The folders that the image itself puts on the loader's path."""
+    """Return the folders that the image itself puts on the loader's path."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").replace(";", ":").split(":")
     for path in [root + "/etc/ld.so.conf", *glob.glob(root + "/etc/ld.so.conf.d/*.conf")]:
         if not is_from_host(path, root):
@@ -121,7 +121,7 @@ def image_library_folders(root: str) -> list[str]:
 
 
 def is_compat_from_toolkit(path: str, mounted: list[str], root: str) -> bool:
-    """Whether this libcuda is a forward-compatibility driver that the host, not the image, put before its own."""
+    """Return whether this is a forward-compatibility driver that the host, not the image, put before its own."""
     # Older toolkits mount it beside the host's.
     copies = [os.path.realpath(each) for each in mounted]
     if os.path.realpath(path) in copies:
@@ -134,7 +134,7 @@ def is_compat_from_toolkit(path: str, mounted: list[str], root: str) -> bool:
 
 
 def ask_loader(mounted: list[str], root: str) -> dict[str, Any]:
-    """What the host does to a program that opens the driver by its name, as torch does."""
+    """Return the faults of the host that a program meets when it opens the driver by name, as torch does."""
     path = try_library(PRINT_PATH, "libcuda.so.1")
     if not path:
         return {}

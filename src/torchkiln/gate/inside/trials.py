@@ -59,7 +59,7 @@ class ProcessFailed(Exception):
 
 
 def compare(function: Callable[..., Any], device: str, *inputs: Tensor, reference: Any = None) -> None:
-    """`function` gives a tensor, or a list of them."""
+    """Run `function` on the device and on the CPU, and raise if the results differ. It may return a list of tensors."""
     found = function(*(each.to(device) for each in inputs))
     expected = (reference or function)(*(each.double() for each in inputs))
     if not isinstance(found, list):
@@ -98,7 +98,7 @@ def driver_cuda_major() -> int:
 
 
 def driver_folders() -> list[str]:
-    """Apptainer and GKE bring the driver on LD_LIBRARY_PATH alone, where Triton before 2.2 does not look."""
+    """Return the folders on LD_LIBRARY_PATH that hold the driver, which is how Apptainer and GKE provide it."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     return [folder for folder in folders if folder and os.path.exists(f"{folder}/libcuda.so.1")]
 
@@ -158,7 +158,7 @@ def sparse_matmul(device: str) -> None:
 
 
 def random_numbers(device: str) -> None:
-    """Devices draw different numbers, so this compares their deciles with those of the normal distribution."""
+    """Compare the deciles of random numbers with the normal distribution's, as each device draws different ones."""
     found = torch.randn(1_000_000, device=device).sort()[0][100_000::100_000]
     expected = torch.distributions.Normal(0.0, 1.0).icdf(torch.arange(1, 10) / 10).double()
     require_close(found, expected, device, TOLERANCE[torch.float32])
@@ -191,7 +191,7 @@ def runtime_kernel(device: str) -> None:
 
 
 def collectives(device: str) -> None:
-    """A world of one, as NCCL refuses two ranks on one card. It still has to load, start and set the card up."""
+    """Run NCCL with one rank, as it refuses two on one card. It still has to load, start and set the card up."""
     backend = "nccl" if device == "cuda" else "gloo"
     if not dist.is_available() or not getattr(dist, f"is_{backend}_available")():
         raise Skip(f"this torch has no {backend}")

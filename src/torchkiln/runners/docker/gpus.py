@@ -1,4 +1,4 @@
-"""Whether a Docker engine hands out GPUs, by which route, and which cards arrive."""
+"""Finds out whether a Docker engine provides GPUs, by which route, and which cards a container gets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -65,7 +65,7 @@ def take_inventory(engine: Engine, helper_image: str) -> Inventory | NoGpu:
 
 
 def access_to(engine: Engine, route: Route, cards: Sequence[Card] | None = None) -> Access:
-    """The way to ask for these cards, or for all."""
+    """Return the container's settings that request these cards, or all cards if none is given."""
     uuids = [card.uuid for card in cards] if cards else ["all"]
     if route == "runtime":
         return Access(runtime="nvidia", env={"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)})
@@ -79,13 +79,13 @@ def access_to(engine: Engine, route: Route, cards: Sequence[Card] | None = None)
 
 
 def access_under_wsl(engine: Engine, route: Route, cards: Sequence[Card], image_env: Mapping[str, str]) -> Access:
-    """WSL 2 has one device for all its cards, so a container gets them all, and only CUDA can leave some out."""
+    """Return the settings for these cards under WSL 2, where a container gets every card and CUDA hides the rest."""
     access = access_to(engine, route)
     return replace(access, env={**access.env, **narrowed_to([card.uuid for card in cards], image_env)})
 
 
 def unmet_requirement(engine: Engine, access: Access, image_env: Mapping[str, str]) -> str | None:
-    """The condition for which the toolkit would refuse an image with these variables.
+    """Return the condition for which the toolkit would refuse an image with these variables, or None.
 
     The toolkit itself is asked, as its answer depends on the card's brand, and on its own mode and settings.
     """
@@ -99,7 +99,10 @@ def unmet_requirement(engine: Engine, access: Access, image_env: Mapping[str, st
 
 
 def no_access(engine: Engine) -> Access:
-    """NVIDIA's runtime obeys the image's NVIDIA_VISIBLE_DEVICES. Going round it leaves that for the probe to see."""
+    """Return the settings for a container without a GPU.
+
+    They avoid NVIDIA's runtime, which would provide the cards that the image's NVIDIA_VISIBLE_DEVICES names.
+    """
     default = engine.info.get("DefaultRuntime", "")
     program = (engine.info.get("Runtimes") or {}).get(default, {}).get("path", "")
     return Access(runtime="runc" if "nvidia" in default + program else None)
@@ -129,13 +132,16 @@ def _routes(engine: Engine) -> Iterator[Route]:
 
 
 def _start_nothing(engine: Engine, empty: str, access: Access, env: Mapping[str, str]) -> str:
-    """Nothing can start in an empty image. What counts is whether the request was the reason."""
+    """Start an empty image, which always fails, and return the error. It shows if the GPU request was the cause."""
     result = run_container(engine, ContainerSpec(empty, ("/nothing",), ASKING_SECONDS, env=env), access)
     return result.said if isinstance(result, NotStarted) else ""
 
 
 def _helper(engine: Engine, offered: str) -> str:
-    """An offered image may have gigabytes, so it is pulled only if the small one is out of reach."""
+    """Return the id of an image to run nvidia-smi in.
+
+    The offered image may have gigabytes, so it is pulled only if the small one cannot be.
+    """
     if image_id := find_id(engine, offered):
         return image_id
     purpose = "in which it asks the cards what they are"

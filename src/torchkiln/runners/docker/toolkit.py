@@ -1,4 +1,4 @@
-"""What Docker and NVIDIA's Container Toolkit say when they refuse a container its GPU, and what to do about it."""
+"""Turns the errors with which Docker and NVIDIA's Container Toolkit refuse a GPU into advice."""
 
 import re
 
