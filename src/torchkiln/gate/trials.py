@@ -1,4 +1,4 @@
-"""Runs inside/trials.py in the image: each CUDA library that MNIST leaves alone, against the CPU's numbers."""
+"""Runs inside/trials.py in the image, which tries each CUDA library that MNIST does not use, and judges its report."""
 
 import re
 from collections.abc import Sequence
@@ -15,15 +15,30 @@ from torchkiln.gate.reports import read_report
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome
 
-# Kernels run on later cards of their generation. cuFFT and the run-time compilers refuse one that they do not know.
-UNKNOWN_CARD = re.compile("CUFFT_INTERNAL_ERROR|invalid value for --gpu-architecture|not defined for option 'gpu-name'")
+NVRTC_REFUSES_CARD = "invalid value for --gpu-architecture"
+PTXAS_REFUSES_CARD = "not defined for option 'gpu-name'"
+# Kernels run on later cards of their generation, but these libraries and compilers refuse a card that they do not know.
+UNKNOWN_CARD = re.compile(
+    "CUFFT_INTERNAL_ERROR"
+    "|CU(SOLVER|SPARSE)_STATUS_(INTERNAL_ERROR|EXECUTION_FAILED|ARCH_MISMATCH|NOT_SUPPORTED)"
+    "|when calling `cusparseCreate"
+    f"|{NVRTC_REFUSES_CARD}|{PTXAS_REFUSES_CARD}"
+)
+NEWER_PTXAS = "Set TRITON_PTXAS_PATH to the ptxas of a CUDA that knows the card, or use a newer torch."
+PACKAGE_FIXES = {
+    "onnxruntime": (
+        "Install only onnxruntime-gpu, in a build for CUDA {major} and this cuDNN, with each library that it loads."
+    ),
+    "cupy": "Install only cupy-cuda{major}x, with the CUDA libraries and headers that it loads.",
+    "jax": 'Install "jax[cuda{major}]" in a release that accepts the CUDA libraries that torch pins.',
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     result: Literal["passed", "skipped", "failed"]
-    detail: str = ""  # why it was skipped, or how it failed
+    detail: str = ""  # why it was skipped, how it failed, or a caveat to its pass
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,7 @@ class Tried:
 
 @dataclass(frozen=True)
 class _Report:
-    """The script prints one before each trial, so that the last still stands after a crash."""
+    """The script prints a report before each trial, so the last report names the trial that crashed."""
 
     device: str
     capability: tuple[int, int] | None
@@ -51,7 +66,8 @@ def run_trials(launcher: Launcher, claims: Claims, inspection: Inspection) -> Tr
     if failed:
         blame_after_training(launcher, Needs(claims.cuda, inspection.contents.archs), outcome)
     card = report.capability if report else None
-    findings = tuple(_finding(each, claims, _is_untargeted_newer_card(card, claims, inspection)) for each in failed)
+    findings = tuple(_finding(each, claims, _is_untargeted_newer_card(card, claims)) for each in failed)
+    findings += tuple(_caveat(each) for each in trials if each.result == "passed" and each.detail)
     return Tried(trials, findings, without_markers(outcome.output, "(GATE_TRIALS|GPU_EVIDENCE)"))
 
 
@@ -63,7 +79,7 @@ def summary_of(trials: Sequence[Trial], *, on_gpu: bool) -> str:
 
 def _launch(launcher: Launcher, inspection: Inspection) -> Outcome:
     arguments = [f"{FILES_DIR}/trials.py", *(f"--import={module}" for module in inspection.gpu_imports)]
-    files = load_scripts("trials.py")
+    files = load_scripts("trials.py", "package_trials.py")
     if not inspection.can_compile:
         arguments.append("--no-compiler")
     if launcher.gpus:
@@ -74,7 +90,7 @@ def _launch(launcher: Launcher, inspection: Inspection) -> Outcome:
 
 
 def _trials(launcher: Launcher, outcome: Outcome, report: _Report | None) -> tuple[Trial, ...]:
-    """With a failed one for any way in which the script fell short."""
+    """Return the reported trials, plus a failed one if the script crashed, hung or printed no report."""
     last_words = " ".join(without_markers(outcome.output, "(GATE_TRIALS|GPU_EVIDENCE)").strip().splitlines()[-2:])
     ending = f"the process {launcher.ending(outcome)}: {last_words[-300:]}".rstrip(": ")
     if report is None or report.device != ("cuda" if launcher.gpus else "cpu"):
@@ -89,10 +105,11 @@ def _trials(launcher: Launcher, outcome: Outcome, report: _Report | None) -> tup
     return tuple(Trial(each.name, each.result, scrub(each.detail, launcher.image.env)) for each in trials)
 
 
-def _is_untargeted_newer_card(card: tuple[int, int] | None, claims: Claims, inspection: Inspection) -> bool:
+def _is_untargeted_newer_card(card: tuple[int, int] | None, claims: Claims) -> bool:
+    """Return whether the card came out after the image's CUDA, and the row does not promise to work on it."""
     if card is None or card in map(compat.capability, claims.target_gpus):
         return False
-    return "sm_{}{}".format(*card) not in inspection.torch_archs
+    return compat.predates(claims.cuda or "", card)
 
 
 def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
@@ -104,6 +121,10 @@ def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
     elif failed.name.startswith("import "):
         fix = "Install a build of that package for this torch and CUDA."
         return Finding("import-broken", level, f"`{failed.name}` fails on the GPU too: {failed.detail}", fix)
+    elif failed.name in PACKAGE_FIXES:
+        fix = PACKAGE_FIXES[failed.name].format(major=(claims.cuda or "").partition(".")[0])
+    elif PTXAS_REFUSES_CARD in failed.detail:
+        fix = NEWER_PTXAS
     elif failed.name in ("torch.compile", "Triton operator"):
         fix = "The image needs the Triton that torch pins, gcc and Python's headers."
     elif failed.name == "NCCL":
@@ -113,3 +134,8 @@ def _finding(failed: Trial, claims: Claims, is_newer_card: bool) -> Finding:
     if failed.name == "torch.compile":
         return Finding("torch-compile", level, seen, fix)
     return Finding("gpu-trial", level, seen, fix)
+
+
+def _caveat(passed: Trial) -> Finding:
+    fix = f"Put the folders of the CUDA libraries on LD_LIBRARY_PATH, or import torch before {passed.name}."
+    return Finding("gpu-trial", "warning", f"The trial of {passed.name} passed, but {passed.detail}", fix)

@@ -54,6 +54,7 @@ CHECK_NAMES: frozenset[str] = UNWAIVABLE | {
     "start-fails",
     "stop-signal-ignored",
     "stub-driver-on-path",
+    "target-compile",
     "target-gpu",
     "tmp-not-writable",
     "torch-compile",

@@ -10,8 +10,10 @@ import pytest
 from support.gate_doubles import Recorder
 from support.in_process import run_here
 from support.project import Project
+from support.sandbox import ROOT
 from torchkiln import task_collection
 from torchkiln.errors import MachineError
+from torchkiln.gate.inspection import inspect
 from torchkiln.gate.probe import driver, elf
 from torchkiln.gate.probe.loader import of_image
 from torchkiln.matrix.check_names import CHECK_NAMES, UNWAIVABLE
@@ -70,6 +72,49 @@ def test_the_zipapp_needs_nothing_installed_writes_nothing_and_says_what_the_com
     assert "--nope" in project.call(bare / "bin/python", bundle, "--nope", "--json").expect(2).json["error"]["message"]
 
 
+TORCH_BESIDE_A_PASCAL_CARD = """
+import os, types
+def cudnn_version():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise RuntimeError("cuDNN version 91900 is not compatible with devices with SM < 7.5.")
+    return 91900
+__version__, _C, version = "2.11.0", None, types.SimpleNamespace(cuda="13.0")
+backends = types.SimpleNamespace(cudnn=types.SimpleNamespace(version=cudnn_version))
+"""
+CPU_TORCH = """
+import types
+__version__, _C, version = "2.13.0+cpu", None, types.SimpleNamespace(cuda=None)
+cuda = types.SimpleNamespace(is_available=lambda: False)
+"""
+
+
+def test_an_old_card_in_the_machine_is_not_held_against_cudnn(bare, tmp_path, monkeypatch):
+    Project(tmp_path).write("torch/__init__.py", TORCH_BESIDE_A_PASCAL_CARD)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    subject = InPlaceRunner.open_image(str(bare), Recorder())
+    found = inspect(subject.runner, subject.image, Claims(), 60)
+    assert found.contents.cudnn == "9.19"
+    assert "cuda-library-shadowed" not in [each.check for each in found.findings]
+
+
+def test_gpu_trial_reaches_the_gate_from_a_checkout_with_nothing_installed(bare, tmp_path):
+    Project(tmp_path).write("torch/__init__.py", CPU_TORCH)
+    env = {"PYTHONPATH": str(tmp_path), "PIP_NO_INDEX": "1"}
+    ran = Project(tmp_path).call(bare / "bin/python", ROOT / "scripts/gpu-trial", **env).expect(1)
+    assert "torch 2.13.0, CPU build" in ran.err and "Traceback" not in ran.err
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_bytecode_is_written_only_to_a_cache_that_the_user_names(subject, tmp_path, monkeypatch, has_cache):
+    Project(tmp_path).write("packages/small.py", "")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "packages"))
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "cache") if has_cache else "")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    assert subject.runner.run(Job(subject.image, ("python", "-c", "import small"), 60)).exit_code == 0
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("small.*.pyc")] == ["cache"] * has_cache
+
+
 def test_the_zipapp_takes_checks_flags_and_holds_no_compiled_code(bundle, tmp_path):
     flags = {f"--{name.replace('_', '-')}" for name in task_collection()["check"].help} - {"--image", "--runner"}
     assert flags <= set(Project(tmp_path).call(sys.executable, bundle, "--help").expect(0).out.split())
@@ -113,6 +158,25 @@ def test_a_job_gets_its_files_and_its_cards_and_is_ended_in_time(subject):
 def test_only_the_cards_that_the_platform_gave_are_taken(subject, smi, visible, wanted, taken):
     smi(TWO_CARDS, visible)
     assert subject.runner.find_gpus(ROW, wanted) == Gpus(len(taken), tuple(f"GPU-{each}ab" for each in taken))
+
+
+# A libcuda that sees one card, whose UUID is sixteen bytes of 0x11.
+LIBCUDA = """
+int cuInit(unsigned flags) { return INIT_CODE; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetUuid(char *uuid, int device) { __builtin_memset(uuid, 0x11, 16); return 0; }
+"""
+FASTEST = "GPU-11111111-1111-1111-1111-111111111111"
+
+
+@pytest.mark.parametrize(("init_code", "taken"), [(0, FASTEST), (802, "GPU-0ab")])
+def test_cuda_says_which_of_two_different_cards_a_number_means(subject, smi, tmp_path, monkeypatch, init_code, taken):
+    build = ["cc", "-shared", "-fPIC", f"-DINIT_CODE={init_code}", "-o", tmp_path / "libcuda.so.1", "-xc", "-"]
+    subprocess.run(build, input=LIBCUDA, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    smi(TWO_CARDS.replace("NVIDIA A100", "NVIDIA A30", 1).replace("GPU-1ab", FASTEST), "0")
+    assert subject.runner.find_gpus(ROW, ()) == Gpus(1, (taken,))
 
 
 @pytest.mark.parametrize(

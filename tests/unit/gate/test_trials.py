@@ -31,7 +31,7 @@ def tried(outcome, gpus=CARD, inspection=INSPECTION, **claims):
     runner = ScriptedRunner(outcome)
     with runner.hold(gpus) if gpus else nullcontext():
         launcher = Launcher(runner, ImageConfig("id", "linux/amd64"), 9, gpus=gpus)
-        return run_trials(launcher, Claims(cuda="11.7", **claims), inspection), runner.jobs[0]
+        return run_trials(launcher, Claims(**{"cuda": "11.7", **claims}), inspection), runner.jobs[0]
 
 
 def levels(outcome, **claims):
@@ -64,7 +64,7 @@ def test_a_failure_is_a_finding_with_the_trials_name(name, check):
     ("outcome", "words"),
     [
         (
-            said(("cuDNN", "passed"), to_do=["cuFFT", "cuRAND"], exit_code=139),
+            said(("cuDNN", "passed"), to_do=["cuFFT", "NVRTC"], exit_code=139),
             "cuFFT failed: the process ended with exit",
         ),
         (said(to_do=["cuFFT"], exit_code=0), "cuFFT failed"),
@@ -87,8 +87,49 @@ def test_a_card_that_this_cuda_predates_is_only_a_warning_unless_the_row_targets
     assert levels(said(("cuFFT", "failed", "its numbers differ"), card=(8, 9))) == [("gpu-trial", "error")]
 
 
+REFUSALS = [
+    ("cuFFT", "RuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR"),
+    ("NVRTC", "RuntimeError: nvrtc: error: invalid value for --gpu-architecture (-arch)"),
+    ("cuSOLVER", "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`"),
+    ("cuSPARSE", "RuntimeError: CUDA error: operation not supported when calling `cusparseCreate(handle)`"),
+]
+
+
+@pytest.mark.parametrize(("name", "error"), REFUSALS)
+@pytest.mark.parametrize(
+    ("cuda", "card", "level"),
+    [
+        ("11.7", (8, 9), "warning"),
+        ("11.8", (8, 9), "error"),
+        ("13.2", (8, 9), "error"),
+        ("11.7", (6, 1), "error"),
+        ("12.8", (12, 1), "warning"),
+        ("12.9", (12, 1), "error"),
+    ],
+)
+def test_a_refusal_is_excused_only_before_the_first_cuda_that_knows_the_card(name, error, cuda, card, level):
+    assert levels(said((name, "failed", error), card=card), cuda=cuda) == [("gpu-trial", level)]
+
+
+def test_an_assembler_that_is_older_than_torchs_cuda_is_named_as_the_cause():
+    refused = ("torch.compile", "failed", "ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'")
+    [finding] = tried(said(refused, card=(12, 1)), cuda="13.0")[0].findings
+    assert finding.level == "error" and "TRITON_PTXAS_PATH" in finding.fix
+
+
 def test_what_the_host_lacks_is_not_held_against_the_image():
     failure = ("torch.compile", "failed", "/usr/bin/ld: cannot find -lcuda")
     assert levels(said(failure)) == [("torch-compile", "error")]
     with pytest.raises(MachineError, match=r"libcuda\.so\.1 only"):
         tried(said(failure, lacks_link=True))
+
+
+def test_a_package_that_misses_the_gpu_gets_its_own_advice():
+    found, job = tried(said(("cupy", "failed", "libnvrtc.so.12: cannot open shared object file")), cuda="13.2")
+    [finding] = found.findings
+    assert (finding.check, finding.level) == ("gpu-trial", "error") and "cupy-cuda13x" in finding.fix
+    assert "package_trials.py" in job.files
+
+
+def test_a_pass_with_a_caveat_is_a_warning():
+    assert levels(said(("cupy", "passed", "it works only after `import torch`"))) == [("gpu-trial", "warning")]

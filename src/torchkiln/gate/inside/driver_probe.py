@@ -41,7 +41,7 @@ def read(path: str) -> str:
 
 
 def mounted_drivers(root: str) -> list[str]:
-    """The copies of libcuda that came from outside the image: as files from the toolkit, or in a folder on GKE."""
+    """Return the copies of libcuda that are mounted into the container, by the toolkit or in GKE's folder."""
     found: list[str] = []
     for line in read(root + "/proc/self/mountinfo").splitlines():
         point = line.split()[4]
@@ -51,8 +51,18 @@ def mounted_drivers(root: str) -> list[str]:
             for folder in ("", "/lib64", "/lib"):
                 found += glob.glob(glob.escape(root + point + folder) + "/libcuda.so.*")
     # The toolkit may also mount the image's forward-compatibility driver. The kernel's version comes first.
-    kernel = read(root + "/proc/driver/nvidia/version").split()
-    return sorted(found, key=lambda path: path.rpartition("libcuda.so.")[2] not in kernel)
+    return sorted(found, key=lambda path: not matches_kernel(path, root))
+
+
+def matches_kernel(path: str, root: str) -> bool:
+    """Return whether this libcuda is named for the version of the kernel module that is loaded."""
+    return path.rpartition("libcuda.so.")[2] in read(root + "/proc/driver/nvidia/version").split()
+
+
+def installed_driver(root: str) -> list[str]:
+    """Return the libcuda that the loader takes, if it belongs to the kernel module, as it does on bare metal."""
+    path = os.path.realpath(try_library(PRINT_PATH, "libcuda.so.1"))
+    return [path] if matches_kernel(path, root) else []
 
 
 def ask_driver(path: str, evidence: dict[str, Any]) -> None:
@@ -88,13 +98,13 @@ def ask_driver(path: str, evidence: dict[str, Any]) -> None:
 
 
 def try_library(program: str, library: str) -> str:
-    """What the program prints, which is nothing if the library does not load."""
+    """Run the program on the library, and return what it prints. That is empty if the library does not load."""
     command = [sys.executable, "-c", program, library]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def is_from_host(path: str, root: str) -> bool:
-    """Whether the file was written for this container. An engine writes /etc/hostname before any hook runs."""
+    """Return whether the file was written for this container. An engine writes /etc/hostname before any hook runs."""
     try:
         return os.path.getmtime(path) >= os.path.getmtime(root + "/etc/hostname")
     except OSError:
@@ -102,7 +112,7 @@ def is_from_host(path: str, root: str) -> bool:
 
 
 def image_library_folders(root: str) -> list[str]:
-    """The folders that the image itself puts on the loader's path."""
+    """Return the folders that the image itself puts on the loader's path."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").replace(";", ":").split(":")
     for path in [root + "/etc/ld.so.conf", *glob.glob(root + "/etc/ld.so.conf.d/*.conf")]:
         if not is_from_host(path, root):
@@ -111,7 +121,7 @@ def image_library_folders(root: str) -> list[str]:
 
 
 def is_compat_from_toolkit(path: str, mounted: list[str], root: str) -> bool:
-    """Whether this libcuda is a forward-compatibility driver that the host, not the image, put before its own."""
+    """Return whether this is a forward-compatibility driver that the host, not the image, put before its own."""
     # Older toolkits mount it beside the host's.
     copies = [os.path.realpath(each) for each in mounted]
     if os.path.realpath(path) in copies:
@@ -124,7 +134,7 @@ def is_compat_from_toolkit(path: str, mounted: list[str], root: str) -> bool:
 
 
 def ask_loader(mounted: list[str], root: str) -> dict[str, Any]:
-    """What the host does to a program that opens the driver by its name, as torch does."""
+    """Return the faults of the host that a program meets when it opens the driver by name, as torch does."""
     path = try_library(PRINT_PATH, "libcuda.so.1")
     if not path:
         return {}
@@ -149,9 +159,10 @@ def main(root: str = "") -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["TORCHKILN_CARDS"]
     evidence: dict[str, Any] = {"device_files": glob.glob(root + "/dev/nvidia[0-9]*") + glob.glob(root + "/dev/dxg")}
     mounted = mounted_drivers(root)
-    # Some sandboxes bring the driver without a mount. Then only a working one is known not to be the image's own.
-    for path in mounted or ["libcuda.so.1"]:
-        arrived = {"driver": path} if mounted else {}
+    from_host = mounted or installed_driver(root)
+    # Any other libcuda may be the image's own, so it counts as the host's driver only if it works.
+    for path in from_host or ["libcuda.so.1"]:
+        arrived = {"driver": path} if from_host else {}
         tell({**evidence, **arrived, "error": "it crashed or hung"})
         try:
             ask_driver(path, evidence)

@@ -13,8 +13,8 @@ from typing import Any, Callable, Iterable, Iterator
 from .distributions import Distribution, name_in, text_of
 from .isolation import Child
 
-_AT_ONCE = 2
 _REACHED_TORCH = 117  # an exit code
+_AT_ONCE = int(os.environ.get("TORCHKILN_IMPORTS_AT_ONCE", "2"))  # scripts/gpu-trial has a machine to itself
 # torch and torchvision are put to use elsewhere. The others are never imported by their users.
 _LEFT_OUT = {"torch", "torchvision", "pip", "setuptools", "wheel"}
 
