@@ -11,7 +11,8 @@ from importlib import resources
 from torchkiln.errors import MachineError
 from torchkiln.gate import entrypoint, probe
 from torchkiln.gate.checks import configuration, hardware, imports, judge
-from torchkiln.gate.checks.facts import Case, Facts, Torch, runs_as_root
+from torchkiln.gate.checks.facts import Case, Facts, Library, Torch, runs_as_root
+from torchkiln.gate.checks.system_libraries import PROGRAMS
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import blame_from_output, blame_stand_in
 from torchkiln.gate.launcher import Launcher, portable_bytes
@@ -67,10 +68,12 @@ class Inspection:
     python: tuple[str, ...] = ("python",)  # the command that starts the Python that has torch
     through_entrypoint: bool = False  # that command needs the image's own entrypoint, or is changed by it
     torch_archs: tuple[str, ...] = ()  # `contents.archs` before extensions narrowed them
+    libraries: tuple[Library, ...] = ()  # those that torch opens
     gpu_imports: tuple[str, ...] = ()  # modules that need a driver to import
     not_run: tuple[str, ...] = ()
     can_compile: bool = True  # a C compiler works
     listing: tuple[str, ...] = ()
+    case: Case | None = None  # all that the probe saw, if the image has torch
 
 
 @dataclass(frozen=True)
@@ -117,8 +120,10 @@ def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) 
             found,
             contents=_contents(case),
             torch_archs=facts.torch.archs,
+            libraries=facts.libraries,
             gpu_imports=tuple(imports.left_for_the_gpu(case)),
-            not_run=tuple(f"import {name} (it needs a network or a display)" for name in imports.left_untried(case)),
+            not_run=_not_run(case),
+            case=case,
             can_compile=not facts.c_compiler_error,
             listing=facts.listing,
         )
@@ -128,6 +133,13 @@ def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) 
     if not runner.is_in_place:
         findings += configuration.credentials_left_in(image, _credential_files(attempt))
     return replace(found, findings=_errors_first(findings))
+
+
+def _not_run(case: Case) -> tuple[str, ...]:
+    left_out = [f"import {name} (it needs a network or a display)" for name in imports.left_untried(case)]
+    if not case.facts.files.is_complete:
+        left_out.append("reading all of the image's files (it needs a longer `timeout`)")
+    return tuple(left_out)
 
 
 @cache
@@ -194,8 +206,9 @@ def _run_probe(launcher: Launcher, claims: Claims) -> _Attempt:
     if claims.locked:
         arguments.append("--dependencies")
         arguments += [f"--with-extras={line}" for line in (*claims.locked, *claims.overrides) if "[" in line]
-    if launcher.image.cmd and not launcher.image.entrypoint:
-        arguments.append(f"--command={launcher.image.cmd[0]}")
+    arguments += [f"--command={word}" for word in (*launcher.image.entrypoint, *launcher.image.cmd)]
+    arguments += [f"--volume={volume}" for volume in launcher.image.volumes]
+    arguments += sorted({f"--program={program}" for program, _ in PROGRAMS.values()})
     # A cluster may name the user that it puts in place of root, which would hide that the image does not.
     env = {} if launcher.image.env.get("USER") else {"USER": ""}
     outcome = launcher.run_python(f"{FILES_DIR}/{PROBE}", *arguments, files={PROBE: probe_archive()}, env=env)

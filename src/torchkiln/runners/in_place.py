@@ -26,6 +26,7 @@ FOR_THE_RUNTIME = ("NVIDIA_REQUIRE_", "CUDA_VERSION")
 
 class InPlaceRunner(Runner):
     is_in_place = True
+    cannot_start = "it cannot be seen from inside"
     cannot_judge = (
         # The driver is the host's, and the platform sets these variables.
         "compat-driver-first",
@@ -43,6 +44,16 @@ class InPlaceRunner(Runner):
         # An image's config is not seen from inside, and a login may be the user's own.
         "credential-left-in",
         "entrypoint-broken",
+        "healthcheck-broken",
+        "port-unreachable",
+        "start-fails",
+        "stop-signal-ignored",
+        # The files and the shells' profiles are those of a whole machine.
+        "environment-broken",
+        "kernel-lacks-torch",
+        "login-lacks-torch",
+        "owner-id-too-high",
+        "weights-damaged",
     )
 
     def __init__(self, python: str) -> None:
@@ -88,7 +99,9 @@ class InPlaceRunner(Runner):
             remove_folder(folder)
 
     def _env(self, job: Job, folder: Path) -> dict[str, str]:
-        env = {**os.environ, **job.env, "TMPDIR": str(folder / "tmp"), "PYTHONDONTWRITEBYTECODE": "1"}
+        env = {**os.environ, **job.env, "TMPDIR": str(folder / "tmp")}
+        if not env.get("PYTHONPYCACHEPREFIX"):  # bytecode may go to a cache of the user's, never into the environment
+            env["PYTHONDONTWRITEBYTECODE"] = "1"
         scripts = os.path.dirname(self._python)
         if scripts not in os.get_exec_path():  # as activating the environment would
             env["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])
