@@ -51,7 +51,7 @@ class Report:
 
 
 class Failure(Exception):
-    """A failure that needs no traceback. `kind` is the report's `error`."""
+    """Reports an expected failure without a traceback. `kind` becomes the report's `error`."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
@@ -222,7 +222,7 @@ def measure_accuracy(model: nn.Module, images: Tensor, labels: Tensor, batch_siz
 
 
 def device_names(device: torch.device) -> list[str]:
-    """The device of each rank. They travel as a tensor, because all_gather_object needs NumPy."""
+    """Return the device name of each rank. The names travel as a tensor, because all_gather_object needs NumPy."""
     name = (torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU").encode()
     table = torch.zeros(WORLD_SIZE, 256, dtype=torch.int32, device=device)
     table[RANK, : len(name)] = table.new_tensor(list(name))

@@ -62,6 +62,6 @@ def base(engine):
 @pytest.mark.parametrize("command", BROKEN + HEALTHY, ids=" ".join)
 def test_only_an_entrypoint_that_cannot_start_is_a_finding(engine, base, command):
     with derived(engine, base.reference, f"ENTRYPOINT {json.dumps(command)}") as image:
-        outcome = entrypoint.glance(Launcher(DockerRunner(engine), image, 60), 60)
+        outcome = entrypoint.run_briefly(Launcher(DockerRunner(engine), image, 60), 60)
     found = [finding.check for finding in entrypoint.findings(image, outcome)]
     assert found == (["entrypoint-broken"] if command in BROKEN else []), outcome

@@ -200,7 +200,7 @@ def test_the_chosen_card_is_the_one_requested(hollow_engine):
         runner = DockerRunner(hollow_engine, helper_image=image.reference)
         gpus = runner.find_gpus(ROW, ())
         assert gpus == Gpus(1, ("GPU-bb",))
-        with runner.hold(gpus):
+        with runner.reserve(gpus):
             outcome = runner.run(Job(image, ("sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES"), 60, gpus=gpus))
     assert outcome == Outcome(0, "GPU-bb\n")
 

@@ -48,18 +48,18 @@ class ScriptedRunner(Runner):
     def __init__(self, *outcomes):
         self.outcomes = list(outcomes)
         self.jobs = []
-        self.held = None
+        self.reserved = None
 
     @contextmanager
-    def hold(self, gpus):
-        self.held = gpus
+    def reserve(self, gpus):
+        self.reserved = gpus
         try:
             yield
         finally:
-            self.held = None
+            self.reserved = None
 
     def run(self, job):
-        assert job.gpus == self.held, "a job's cards must be held while it runs"
+        assert job.gpus == self.reserved, "a job's cards must be reserved while it runs"
         self.jobs.append(job)
         outcome = self.outcomes.pop(0)
         if isinstance(outcome, BaseException):

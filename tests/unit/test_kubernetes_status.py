@@ -11,7 +11,7 @@ from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Kubernetes
 from torchkiln.runners.base import Job, Outcome
 from torchkiln.runners.kubernetes.runner import KubernetesRunner
-from torchkiln.runners.kubernetes.status import Ended, may_pass, of_pod, without_pod
+from torchkiln.runners.kubernetes.status import Ended, is_transient, of_pod, without_pod
 
 JOB = Job(ImageConfig("image@sha256:0", "linux/amd64"), ("true",), 60)
 KILLED = {"terminated": {"exitCode": 137, "reason": "Error"}}
@@ -92,7 +92,7 @@ def test_a_job_in_a_queue_waits():
 @pytest.mark.parametrize(("asked", "expected"), [("8Gi", True), ("16384Mi", True), ("17Gi", False)])
 def test_a_quota_is_waited_for_only_if_the_pod_can_ever_fit(asked, expected):
     amounts = f"requested: cpu=500m,memory={asked}, used: cpu=2,memory=12Gi, limited: cpu=2,memory=16Gi"
-    assert may_pass(f'pods "p" is forbidden: exceeded quota: team, {amounts}') is expected
+    assert is_transient(f'pods "p" is forbidden: exceeded quota: team, {amounts}') is expected
 
 
 @pytest.mark.parametrize("text", [None, "", "[]", "users: hunter2: x", "current-context: a\ncontexts: 3", "hunter2"])

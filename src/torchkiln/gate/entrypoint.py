@@ -1,4 +1,4 @@
-"""Whether an image's entrypoint starts, and whether it changes what torch finds."""
+"""Finds out whether an entrypoint can run, and whether it changes the variables that decide what torch finds."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torchkiln.oci.image import ImageConfig
 from torchkiln.runners.base import FILES_DIR, Outcome, OutOfResources
 
 GREETING_SECONDS = 60
-GLANCE_SECONDS = 10  # what an image pays whose entrypoint is a server
+BRIEF_SECONDS = 10  # what an image pays whose entrypoint is a server
 DECISIVE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "LD_PRELOAD")
 # As runc, crun, the shells, tini and Python word it.
 CANNOT_START = re.compile(
@@ -27,8 +27,8 @@ NOT_ITS_FAULT = re.compile(
 SHELL_CANNOT_SOURCE = re.compile(r": line \d+: /\S+: No such file|: \d+: \.: can(no|')t open")
 
 
-def glance(launcher: Launcher, seconds: float = GLANCE_SECONDS) -> Outcome:
-    """Has the entrypoint run a script that prints the decisive variables."""
+def run_briefly(launcher: Launcher, seconds: float = BRIEF_SECONDS) -> Outcome:
+    """Run a script through the entrypoint that prints the decisive variables, and return its outcome."""
     script = "".join(f'printf "\\nGATE_{name} [%s]\\n" "${{{name}-unset}}"\n' for name in DECISIVE_VARIABLES)
     brief = replace(launcher, through_entrypoint=True, timeout=min(launcher.timeout, seconds))
     try:
@@ -37,15 +37,18 @@ def glance(launcher: Launcher, seconds: float = GLANCE_SECONDS) -> Outcome:
         return Outcome(None, "")
 
 
-def changes_variables(image: ImageConfig, glanced: Outcome) -> bool:
+def changes_variables(image: ImageConfig, outcome: Outcome) -> bool:
     return any(
-        parse_marker(glanced.output, f"GATE_{name}") not in (None, f"[{image.env.get(name, 'unset')}]")
+        parse_marker(outcome.output, f"GATE_{name}") not in (None, f"[{image.env.get(name, 'unset')}]")
         for name in DECISIVE_VARIABLES
     )
 
 
 def findings(image: ImageConfig, outcome: Outcome, given: str = "sh") -> Iterator[Finding]:
-    """From a job that gave the entrypoint that program to run. One that starts and then refuses it is healthy."""
+    """Report an entrypoint that could not run when it was passed the program `given`.
+
+    One that runs and then refuses that argument is healthy.
+    """
     lines = [line for line in outcome.output.strip().split("\n") if "to pass options in shebang" not in line]  # env's
     last_line = "".join(lines[-1:]).replace("\r", "\\r")
     if not _says_it_cannot_start(image.entrypoint, given, outcome.exit_code, last_line):

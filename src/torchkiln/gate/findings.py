@@ -1,4 +1,4 @@
-"""What a check says about an image."""
+"""Defines a finding, which is what a check reports about an image."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Level = Literal["error", "warning"]
 
 @dataclass(frozen=True)
 class Finding:
-    """An error breaks the image for most users, and fails it. A warning breaks it in some settings."""
+    """Describes one problem and its fix. An error breaks the image for most users, and a warning in some settings."""
 
     check: str  # a stable name, from matrix.check_names
     level: Level
@@ -19,7 +19,7 @@ class Finding:
 
 
 def listed(items: Iterable[str], most: int = 4) -> str:
-    """Distinct items for a sentence: "a, b and c", or "a, b, c, d and 3 more"."""
+    """Join distinct items for a sentence: "a, b and c", or "a, b, c, d and 3 more"."""
     shown = list(dict.fromkeys(items))
     if len(shown) > most + 1:
         shown[most:] = [f"{len(shown) - most} more"]

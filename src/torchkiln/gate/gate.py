@@ -1,4 +1,4 @@
-"""The gate: inspect, train, trials, compile, start, test. It is the same on every runner."""
+"""Runs the gate's steps in order, in the same way on every runner, and returns a verdict on the image."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -56,7 +56,7 @@ def run_gate(
     strict: bool = False,
     require_cuda: bool = False,
 ) -> Verdict:
-    """An image that fails gets a verdict that says so. A fault of the machine raises MachineError.
+    """Test an image and return the verdict, whether it passes or fails. A fault of the machine raises MachineError.
 
     `device` says where to train, and is asked only if the image needs a GPU. Without it there is no training,
     and so none of the user's tests. `require_cuda` fails an image that turns out to need no GPU.
@@ -94,7 +94,7 @@ def run_gate(
 
 
 class _Gate:
-    """The steps of one run. Each adds to the verdict, and raises ImageError if the image fails it."""
+    """Carries out the steps of one run. Each adds to the verdict, and raises ImageError if the image fails it."""
 
     def __init__(self, launcher: Launcher, claims: Claims, progress: Progress, strict: bool) -> None:
         self.launcher = launcher
@@ -120,11 +120,11 @@ class _Gate:
             self._judge(found.findings)
             self.launcher = replace(self.launcher, python=found.python, through_entrypoint=found.through_entrypoint)
             if self.claims.flavor == "manylinux" and self.launcher.image.entrypoint:
-                greeting = entrypoint.glance(self.launcher, entrypoint.GREETING_SECONDS)
+                greeting = entrypoint.run_briefly(self.launcher, entrypoint.GREETING_SECONDS)
                 self._judge(tuple(entrypoint.findings(self.launcher.image, greeting)))
                 self.launcher = replace(self.launcher, through_entrypoint=greeting.exit_code == 0)
-        held = found.contents
-        self.claims = replace(self.claims, torch=self.claims.torch or held.torch, cuda=self.claims.cuda or held.cuda)
+        known = found.contents
+        self.claims = replace(self.claims, torch=self.claims.torch or known.torch, cuda=self.claims.cuda or known.cuda)
 
     def compile_for_targets(self) -> None:
         if not targets_to_compile_for(self.claims, self.inspection):
@@ -145,7 +145,7 @@ class _Gate:
             self.progress.warn(f"Training on the CPU, so this image is not tested on a GPU. {why}")
         with self.progress.step("train") as step:
             if isinstance(found, Gpus):
-                cards.enter_context(self.launcher.runner.hold(found))
+                cards.enter_context(self.launcher.runner.reserve(found))
                 self.launcher = replace(self.launcher, gpus=found)
             training = train(self.launcher, self.claims, Needs(self.claims.cuda, self.inspection.torch_archs))
             self.verdict = replace(self.verdict, training=training)
@@ -171,8 +171,8 @@ class _Gate:
         with self.progress.step("compile") as step:
             tried = try_toolchain(self.launcher, self.claims, self.needs)
             self._log(step, tried.output)
-            held = self.verdict.contents
-            contents = replace(held, nvcc=tried.nvcc or held.nvcc, glibc=tried.glibc or held.glibc)
+            known = self.verdict.contents
+            contents = replace(known, nvcc=tried.nvcc or known.nvcc, glibc=tried.glibc or known.glibc)
             self.verdict = replace(self.verdict, contents=contents, listing=self.verdict.listing or tried.listing)
             self._judge(tried.findings, tried.output)
             step.summary = tried.summary

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from torchkiln import compat
 from torchkiln.errors import MachineError, is_disk_full
-from torchkiln.gate.launcher import Launcher, load_scripts, without_markers
-from torchkiln.gate.reports import read_report
+from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
 from torchkiln.runners.base import FILES_DIR, Outcome
 from torchkiln.runners.faults import (
     CHECK_THE_HOST,

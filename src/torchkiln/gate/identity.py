@@ -1,4 +1,4 @@
-"""Names a gate, so that a receipt from another one is not taken for a pass of this one."""
+"""Computes the gate's id from its code and the row's claims, so that a change to either tests images again."""
 
 from functools import cache
 from pathlib import Path

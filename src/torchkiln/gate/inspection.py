@@ -1,4 +1,4 @@
-"""Inspection: the probe collects facts inside an image, and the checks judge them outside."""
+"""Inspects an image: a probe collects facts inside it, and the checks judge those facts outside."""
 
 import io
 import zipfile
@@ -11,13 +11,12 @@ from importlib import resources
 from torchkiln.errors import MachineError
 from torchkiln.gate import entrypoint, probe
 from torchkiln.gate.checks import configuration, hardware, imports, judge
+from torchkiln.gate.checks.advice import PROGRAMS
 from torchkiln.gate.checks.facts import Case, Facts, Library, Torch, runs_as_root
-from torchkiln.gate.checks.system_libraries import PROGRAMS
 from torchkiln.gate.findings import Finding
 from torchkiln.gate.host_faults import blame_from_output, blame_stand_in
-from torchkiln.gate.launcher import Launcher, portable_bytes
+from torchkiln.gate.launcher import Launcher, portable_bytes, read_report
 from torchkiln.gate.probe.credentials import scrub
-from torchkiln.gate.reports import read_report
 from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Job, Outcome, Runner
@@ -32,7 +31,7 @@ ENTRYPOINT_SECONDS = 120
 
 @dataclass(frozen=True)
 class Contents:
-    """What an image holds, as far as the probe could see."""
+    """Lists the versions of torch, CUDA and Python in an image, and the GPUs and drivers that it supports."""
 
     torch: str | None = None  # without its local part
     cuda: str | None = None  # "11.7", or "cpu"
@@ -78,7 +77,7 @@ class Inspection:
 
 @dataclass(frozen=True)
 class _Attempt:
-    """One way of starting the probe, and what came of it."""
+    """Records one way of starting the probe, and its result."""
 
     launcher: Launcher
     outcome: Outcome
@@ -87,14 +86,14 @@ class _Attempt:
 
     @property
     def reach(self) -> int:
-        """How far it got, to tell the most telling of several failures."""
+        """Return a number for how far the probe got, so that the most informative of several failures is reported."""
         if self.facts is None:
             return 0 if self.outcome.exit_code == 127 else 1
         return 2 if self.facts.torch is None else 4 if self.facts.torch.imported else 3
 
 
 def inspect(runner: Runner, image: ImageConfig, claims: Claims, timeout: float) -> Inspection:
-    """Needs no GPU. Whatever is wrong with the image is a finding; a fault of the machine raises MachineError."""
+    """Inspect an image without a GPU. Its problems become findings, and a fault of the machine raises MachineError."""
     findings = list(configuration.platform(image, claims.architecture))
     if findings or claims.flavor == "manylinux":
         if not runner.is_in_place:
@@ -144,7 +143,7 @@ def _not_run(case: Case) -> tuple[str, ...]:
 
 @cache
 def probe_archive() -> bytes:
-    """The probe as one file that Python can run. Uncompressed, as an image's Python may lack zlib."""
+    """Return the probe as a zip file that Python can run. It is uncompressed, as an image's Python may lack zlib."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), "from torchkiln_probe.collect import main\nmain()\n")
@@ -183,12 +182,12 @@ def _ran_out_of_time(torch: Torch) -> bool:
 
 
 def _as_users_start_it(attempt: _Attempt, executable: str, claims: Claims) -> _Attempt:
-    """torch imports without the entrypoint. That can still hide the GPUs, or put a stub before the driver."""
+    """Run the probe again behind the entrypoint, if that changes which GPUs or libraries torch finds."""
     if attempt.launcher.through_entrypoint or not attempt.launcher.image.entrypoint:
         return attempt
-    glanced = entrypoint.glance(attempt.launcher)
-    if not entrypoint.changes_variables(attempt.launcher.image, glanced):
-        return replace(attempt, entrypoint_findings=tuple(entrypoint.findings(attempt.launcher.image, glanced)))
+    outcome = entrypoint.run_briefly(attempt.launcher)
+    if not entrypoint.changes_variables(attempt.launcher.image, outcome):
+        return replace(attempt, entrypoint_findings=tuple(entrypoint.findings(attempt.launcher.image, outcome)))
     through = replace(attempt.launcher, through_entrypoint=True)
     attempt = _run_probe(through, claims)
     if attempt.facts and attempt.facts.torch:
@@ -230,7 +229,7 @@ def _blame_memory(torch: Torch) -> None:
 
 
 def _credential_files(attempt: _Attempt) -> dict[str, str]:
-    """Whoever pulls an image can read root's files, even if the image's own user cannot."""
+    """Return the settings files that hold credentials. Root's are included, as whoever pulls an image can read them."""
     if attempt.facts is None:
         return {}
     found, launcher = dict(attempt.facts.credential_files), attempt.launcher
@@ -264,7 +263,7 @@ def _probe_failed(attempt: _Attempt) -> Finding:
 
 
 def _other_machine(facts: Facts, claims: Claims) -> Finding:
-    """buildx gives an image the platform that it was asked for, even on a base that has only another."""
+    """Report a Python for another CPU. buildx labels an image with the requested platform even if its base lacks it."""
     seen = f"The image says that it is for {claims.platform}, but its Python is an {facts.machine} program."
     return Finding("platform", "error", seen, f"Start from a base that has {claims.platform}.")
 

@@ -12,9 +12,8 @@ from torchkiln.gate.checks import advice
 from torchkiln.gate.checks.facts import Case, is_in_volume
 from torchkiln.gate.findings import Finding, listed
 from torchkiln.gate.host_faults import NOT_AT_HOME, SHUT_OUT
-from torchkiln.gate.launcher import Launcher, load_scripts, without_markers
+from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
 from torchkiln.gate.probe.credentials import scrub
-from torchkiln.gate.reports import read_report
 from torchkiln.oci.image import HealthCheck, ImageConfig
 from torchkiln.runners.base import FILES_DIR, Job, Outcome, OutOfResources
 

@@ -10,9 +10,8 @@ from torchkiln.gate.checks.facts import Library
 from torchkiln.gate.findings import Finding, listed
 from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.inspection import Inspection
-from torchkiln.gate.launcher import Launcher, load_scripts, without_markers
+from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
 from torchkiln.gate.probe.credentials import scrub
-from torchkiln.gate.reports import read_report
 from torchkiln.gate.trials import NEWER_PTXAS, NVRTC_REFUSES_CARD, PTXAS_REFUSES_CARD
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome

@@ -1,4 +1,4 @@
-"""Proves the compilers of a `devel` or a `manylinux` image by using them."""
+"""Tests the compilers of a `devel` or a `manylinux` image by building a small CUDA extension or library."""
 
 import re
 from dataclasses import dataclass

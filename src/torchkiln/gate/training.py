@@ -10,8 +10,7 @@ from torchkiln.compat import numbers
 from torchkiln.errors import ImageError, MachineError
 from torchkiln.files import shipped
 from torchkiln.gate.host_faults import Needs, blame_from_driver_probe, blame_from_output, blame_stand_in
-from torchkiln.gate.launcher import Launcher, load_scripts, portable_bytes, without_markers
-from torchkiln.gate.reports import read_report
+from torchkiln.gate.launcher import Launcher, load_scripts, portable_bytes, read_report, without_markers
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome
 from torchkiln.target import NO_CUDA

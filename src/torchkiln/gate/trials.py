@@ -9,9 +9,8 @@ from torchkiln import compat
 from torchkiln.gate.findings import Finding, Level
 from torchkiln.gate.host_faults import Needs, blame_after_training
 from torchkiln.gate.inspection import Inspection
-from torchkiln.gate.launcher import Launcher, load_scripts, without_markers
+from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
 from torchkiln.gate.probe.credentials import scrub
-from torchkiln.gate.reports import read_report
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome
 

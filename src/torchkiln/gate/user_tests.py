@@ -13,7 +13,7 @@ PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
 
 
 def pack(suite: Suite | None) -> dict[str, bytes]:
-    """For a job's files: an archive of the suite's files and one of its packages, each in numbered parts."""
+    """Return the suite's files and its packages as two archives, each split into numbered parts for a job."""
     if suite is None:
         return {}
     parts = {}

@@ -1,1 +1,1 @@
-"""A runner runs a command in an image, on a device. `table.py` lists them."""
+"""Contains the runners, each of which runs a command in an image on a device. `table.py` lists them."""

@@ -1,4 +1,4 @@
-"""A runner has one job: run this command, with these files, in this image, on this device."""
+"""Defines the interface of a runner, which runs a command, with some files, in an image, on a device."""
 
 import re
 from abc import ABC, abstractmethod
@@ -23,12 +23,12 @@ IMAGE_CANNOT_START = re.compile("unable to find (user|group)|chdir to cwd|Cannot
 
 
 class OutOfResources(MachineError):
-    """The command started, and was more than the machine's memory or its emulator could take."""
+    """Reports that a command started, and then exceeded the machine's memory or failed in its emulator."""
 
 
 @dataclass(frozen=True)
 class Gpus:
-    """The cards that a runner will ask for."""
+    """Names the cards that a runner will ask for."""
 
     count: int = 1
     ids: tuple[str, ...] = ()  # empty where a scheduler picks them
@@ -36,7 +36,7 @@ class Gpus:
 
 @dataclass(frozen=True)
 class NoGpu:
-    """Why a runner has no GPU for a row."""
+    """Says why a runner has no GPU for a row."""
 
     reason: str
     hint: str = ""
@@ -68,7 +68,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Subject:
-    """What `check` gates."""
+    """Contains the image that `check` is to test, and the runner that has opened it."""
 
     runner: "Runner"
     image: ImageConfig
@@ -78,7 +78,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a runner is opened with."""
+    """Contains the row and the services that a runner is opened with."""
 
     row: Row
     progress: Progress
@@ -88,7 +88,7 @@ class Setup:
 
 
 class Runner(ABC):
-    """Raises MachineError for whatever is not the image's fault, and leaves nothing behind."""
+    """Runs jobs in images. It raises MachineError for whatever is not the image's fault, and cleans up after itself."""
 
     description = "is ready"  # for `doctor`, once it has opened
     cannot_judge: tuple[str, ...] = ()  # the checks whose findings would be about the runner
@@ -98,40 +98,43 @@ class Runner(ABC):
     @classmethod
     @abstractmethod
     def open(cls, setup: Setup) -> "Runner":
-        """A runner for this row. It raises now for a mistake that would otherwise show after a long build."""
+        """Return a runner for this row. Mistakes in its settings raise now, and not after a long build."""
 
     @classmethod
     def open_image(cls, name: str, progress: Progress, architecture: Architecture = AMD64) -> Subject:
-        """For `check`, which has no row. Only a runner whose line in the table says `takes_any_image` needs it."""
+        """Open any image for `check`, which has no row.
+
+        Only runners marked `takes_any_image` in the table have this.
+        """
         raise NotImplementedError
 
     @abstractmethod
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
-        """The cards that suit these claims, among those `wanted` (a row's `gpu`). Needs no built image."""
+        """Return the cards that suit these claims, among those that the row's `gpu` names. No image is needed."""
 
     @abstractmethod
     def run(self, job: Job) -> Outcome: ...
 
     def require_architecture(self, architecture: Architecture) -> None:  # noqa: B027
-        """Raises if no image of it can run here. A scheduler finds that out only with a job."""
+        """Raise MachineError if images for this CPU cannot run here. A scheduler can tell only once a job runs."""
 
     def emulates(self, architecture: Architecture) -> bool:
         return False
 
     def fetch(self, image: ImageConfig) -> AbstractContextManager[object]:
-        """Around an image's jobs, for a runner that needs its own copy."""
+        """Return a context in which the image's jobs can run, for a runner that needs its own copy of the image."""
         return nullcontext()
 
     def prune(self, image: ImageConfig) -> None:  # noqa: B027
-        """Frees that copy."""
+        """Delete the runner's own copy of an image."""
 
     def check_requirements(self, found: Gpus | NoGpu, image_env: Callable[[], Mapping[str, str]]) -> Gpus | NoGpu:
-        """What `find_gpus` found, unless those cards would be refused to an image with these variables."""
+        """Return `found`, or a NoGpu if NVIDIA's runtime would refuse those cards to an image with these variables."""
         return found
 
-    def hold(self, gpus: Gpus) -> AbstractContextManager[object]:
-        """Keeps other gates off these cards, where no scheduler does."""
+    def reserve(self, gpus: Gpus) -> AbstractContextManager[object]:
+        """Return a context in which no other gate uses these cards, for a runner that has no scheduler."""
         return nullcontext()
 
     def close(self) -> None:  # noqa: B027
-        """Ends the jobs that are still running. It may be called from any thread, and more than once."""
+        """End the jobs that are still running. This may be called from any thread, and more than once."""

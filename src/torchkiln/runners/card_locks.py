@@ -1,4 +1,4 @@
-"""Keeps one user's gates off each other's cards, where no scheduler does."""
+"""Locks GPUs, so that one user's gates do not share a card where no scheduler prevents it."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from torchkiln.runners.cards import Card
 
 
 @contextmanager
-def hold(gpus: Gpus) -> Iterator[None]:
-    """Waits until no other gate of this user has these cards."""
+def reserve(gpus: Gpus) -> Iterator[None]:
+    """Wait until no other gate of this user has these cards, and lock them for the block."""
     with ExitStack() as locks:
         for uuid in sorted(gpus.ids):  # one order for everybody, so no two gates wait for each other
             locks.enter_context(_lock(uuid))
         yield
 
 
-def is_held(card: Card) -> bool:
+def is_reserved(card: Card) -> bool:
     try:
         with _lock(card.uuid).acquire(blocking=False):
             return False

@@ -89,7 +89,7 @@ def mismatch(card: Card, claims: Claims) -> NoGpu | None:
             f"The host's driver, {card.driver}, is too old for CUDA {claims.cuda}.",
             f"It needs driver {floor} or later.",
         )
-    # A row that targets this card may bring a torch of its own, and inspection holds it to that.
+    # A row that targets this card may bring a torch of its own, and inspection checks that.
     if claims.torch is None or card.capability is None or _is_target(card, claims):
         return None
     if compat.can_run(claims.torch, claims.cuda, card.capability, claims.architecture) is False:
@@ -116,7 +116,9 @@ def named(cards: Sequence[Card], wanted: Sequence[str]) -> tuple[Card, ...]:
     return tuple(card for card in cards if card in chosen)
 
 
-def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str], is_held: Callable[[Card], bool]) -> Gpus | NoGpu:
+def pick(
+    cards: Sequence[Card], claims: Claims, wanted: Sequence[str], is_reserved: Callable[[Card], bool]
+) -> Gpus | NoGpu:
     """Return every wanted card that suits the row. If none is named, return one, preferring a free target GPU."""
     mismatches = {card: mismatch(card, claims) for card in (named(cards, wanted) if wanted else cards)}
     suitable = [card for card, why in mismatches.items() if why is None]
@@ -128,13 +130,13 @@ def pick(cards: Sequence[Card], claims: Claims, wanted: Sequence[str], is_held: 
         )
 
     # A card that another gate fills is worth waiting for. One that a stranger fills is not.
-    held = {card: is_held(card) for card in suitable}
-    troubled = [card for card in suitable if card.trouble_for(claims.cuda) and not held[card]]
+    reserved = {card: is_reserved(card) for card in suitable}
+    troubled = [card for card in suitable if card.trouble_for(claims.cuda) and not reserved[card]]
     if troubled and (wanted or troubled == suitable):
         raise MachineError(" ".join(f"{card} {card.trouble_for(claims.cuda)}." for card in troubled), FREE_THE_CARD)
     if not wanted:
         usable = sorted((card for card in suitable if card not in troubled), key=lambda card: -(card.free_memory or 0))
-        suitable = [min(usable, key=lambda card: (not _is_target(card, claims), held[card]))]
+        suitable = [min(usable, key=lambda card: (not _is_target(card, claims), reserved[card]))]
     return Gpus(len(suitable), tuple(card.uuid for card in suitable))
 
 

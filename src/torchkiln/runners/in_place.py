@@ -66,7 +66,7 @@ class InPlaceRunner(Runner):
 
     @classmethod
     def open_image(cls, name: str, progress: Progress, architecture: Architecture = AMD64) -> Subject:
-        """`name` is a Python, or the folder of an environment."""
+        """Open the Python that `name` gives, as a program or as the folder of an environment."""
         if sys.platform != "linux":
             raise MachineError("The gate runs in place only on Linux.")
         require_own_architecture(architecture)
@@ -81,7 +81,9 @@ class InPlaceRunner(Runner):
         return Subject(cls(python), config, "In place, with this machine's driver, variables and user")
 
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
-        find = partial(find_local_gpus, wanted=wanted, is_held=lambda card: False)  # a lock would need a state folder
+        find = partial(
+            find_local_gpus, wanted=wanted, is_reserved=lambda card: False
+        )  # a lock would need a state folder
         found = find(claims)
         # The table knows neither a platform's own build of torch nor its forward-compatibility driver. Training tells.
         return found if isinstance(found, Gpus) else find(replace(claims, cuda=None))
@@ -113,7 +115,7 @@ class InPlaceRunner(Runner):
 
 
 def _scratch_folder() -> str:
-    """A container with a read-only root may have only /dev/shm, where nothing that is compiled can be loaded."""
+    """Return a writable temporary folder, preferring one from which compiled libraries can be loaded."""
     candidates = [os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm", os.path.expanduser("~"), "."]
     writable = [folder for folder in candidates if os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)]
     if not writable:

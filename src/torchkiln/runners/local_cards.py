@@ -27,7 +27,7 @@ for ordinal in range(count.value):
 """
 
 
-def find_local_gpus(claims: Claims, wanted: Sequence[str], is_held: Callable[[Card], bool]) -> Gpus | NoGpu:
+def find_local_gpus(claims: Claims, wanted: Sequence[str], is_reserved: Callable[[Card], bool]) -> Gpus | NoGpu:
     """Pick among the cards that CUDA_VISIBLE_DEVICES leaves, as schedulers and notebooks assign cards with it."""
     cards = _ask_driver()
     if isinstance(cards, NoGpu):
@@ -41,7 +41,7 @@ def find_local_gpus(claims: Claims, wanted: Sequence[str], is_held: Callable[[Ca
     cards = tuple(card for card in cards if card.uuid in visible)
     if all(card.mig for card in cards):  # only CUDA can tell what this machine was given
         return Gpus()
-    return pick(cards, claims, wanted, is_held)
+    return pick(cards, claims, wanted, is_reserved)
 
 
 def host_has_nvidia_card(root: Path = Path("/")) -> bool:

@@ -1,4 +1,4 @@
-"""Programs that a runner starts on this machine, and the files that it gives them."""
+"""Starts a runner's programs on this machine, and writes the files that they need."""
 
 import os
 import platform
@@ -27,7 +27,10 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 def run_process(
     command: Sequence[str], folder: Path, env: Mapping[str, str], stop: threading.Event, timeout: float | None = None
 ) -> Outcome:
-    """Runs it in `folder`, which gets its log, and ends all that it started. `stop` raises KeyboardInterrupt."""
+    """Run a command in `folder`, which gets its log, and then end all that it started.
+
+    Setting `stop` raises KeyboardInterrupt.
+    """
     with (folder / LOG).open("wb") as log:
         try:
             process = subprocess.Popen(
@@ -51,7 +54,7 @@ def run_process(
 
 
 def read_log(path: Path) -> str:
-    """Its end, which has the reports."""
+    """Return the end of a log, which has the reports."""
     with path.open("rb") as log:
         log.seek(max(0, path.stat().st_size - OUTPUT_TAIL))
         return log.read().decode(errors="replace")

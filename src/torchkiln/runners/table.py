@@ -1,4 +1,4 @@
-"""The runners that a row may name, and what each needs. Nothing else lists them."""
+"""Lists the runners that a row may name, and what each needs. No other file lists them."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -19,7 +19,7 @@ RUNNERS = {
     "docker": RunnerKind("torchkiln.runners.docker.runner:DockerRunner", "engine", takes_any_image=True),
     "kubernetes": RunnerKind("torchkiln.runners.kubernetes.runner:KubernetesRunner", "registry", has_scheduler=True),
     "apptainer": RunnerKind("torchkiln.runners.apptainer.runner:ApptainerRunner", "registry", takes_any_image=True),
-    "slurm": RunnerKind("torchkiln.runners.slurm.runner:SlurmRunner", "registry", has_scheduler=True),
+    "slurm": RunnerKind("torchkiln.runners.slurm:SlurmRunner", "registry", has_scheduler=True),
 }
 # It also inspects an image on the machine that built it, whichever runner trains it.
 DEFAULT_RUNNER = "docker"

@@ -14,7 +14,7 @@ from torchkiln.runners.apptainer.folders import OTHER_HOSTS_SECONDS, job_folder,
 from torchkiln.runners.apptainer.program import Apptainer
 from torchkiln.runners.apptainer.runner import ApptainerRunner
 from torchkiln.runners.base import Gpus, Job, Outcome
-from torchkiln.runners.slurm.commands import with_gpus
+from torchkiln.runners.slurm import with_gpus
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from torchkiln.errors import MachineError
 from torchkiln.row import Claims
 from torchkiln.runners.base import Gpus, NoGpu
-from torchkiln.runners.card_locks import hold, is_held
+from torchkiln.runners.card_locks import is_reserved, reserve
 from torchkiln.runners.cards import Card, choose, pick, read_cards
 
 ROW = Claims(cuda="11.7", torch="2.0.0")
@@ -54,7 +54,7 @@ def test_an_old_driver_gives_only_the_name(name, capability):
     ],
 )
 def test_it_takes_the_cards_that_suit(claims, wanted, cards):
-    assert pick(CARDS, claims, wanted, is_held) == taking(*cards)
+    assert pick(CARDS, claims, wanted, is_reserved) == taking(*cards)
 
 
 @pytest.mark.parametrize(
@@ -66,28 +66,28 @@ def test_it_takes_the_cards_that_suit(claims, wanted, cards):
     ],
 )
 def test_no_card_that_suits_says_what_would(card, reason, hint):
-    found = pick([card], ROW, (), is_held)
+    found = pick([card], ROW, (), is_reserved)
     assert reason in found.reason and hint in found.hint and not found.has_unusable_card
 
 
 def test_drivers_compare_as_numbers():
-    assert pick([replace(A100, driver="450.119.03")], ROW, (), is_held) == taking(A100)
+    assert pick([replace(A100, driver="450.119.03")], ROW, (), is_reserved) == taking(A100)
 
 
 @pytest.mark.parametrize("name", ["3", "GPU-aa", "GPU-cc", "", "T4"])
 def test_an_unknown_card_lists_those_there_are(name):
     with pytest.raises(MachineError, match=r"Tesla T4.*GPU-bb22"):
-        pick(CARDS, ROW, (name,), is_held)
+        pick(CARDS, ROW, (name,), is_reserved)
 
 
 @pytest.mark.parametrize("troubled", [replace(A100, busy=True), replace(A100, free_memory=200)])
 def test_a_busy_or_full_card_is_avoided_or_reported(troubled):
-    assert pick([troubled, T4], ROW, (), is_held) == taking(T4)
+    assert pick([troubled, T4], ROW, (), is_reserved) == taking(T4)
     for cards, wanted in [([H100, troubled], ()), ([troubled, T4], ("all",))]:
         with pytest.raises(MachineError, match="GPU 1"):
-            pick(cards, ROW, wanted, is_held)
-    with hold(taking(A100)):  # another gate fills it, and will soon be done
-        assert pick([troubled], ROW, (), is_held) == taking(A100)
+            pick(cards, ROW, wanted, is_reserved)
+    with reserve(taking(A100)):  # another gate fills it, and will soon be done
+        assert pick([troubled], ROW, (), is_reserved) == taking(A100)
 
 
 @pytest.mark.parametrize(
@@ -102,27 +102,27 @@ def test_a_busy_or_full_card_is_avoided_or_reported(troubled):
 def test_a_context_without_lazy_loading_needs_more_room(cuda, driver, has_room):
     card = replace(T4, driver=driver, free_memory=1800)
     if has_room:
-        assert pick([card], Claims(cuda=cuda), (), is_held) == taking(T4)
+        assert pick([card], Claims(cuda=cuda), (), is_reserved) == taking(T4)
         return
     with pytest.raises(MachineError, match="1800 MiB free, and training needs 2560"):
-        pick([card], Claims(cuda=cuda), (), is_held)
+        pick([card], Claims(cuda=cuda), (), is_reserved)
 
 
 def test_a_card_that_no_gate_holds_comes_first():
-    with hold(taking(A100)):
-        assert pick(CARDS, ROW, (), is_held) == taking(T4)
-    assert pick(CARDS, ROW, (), is_held) == taking(A100)
+    with reserve(taking(A100)):
+        assert pick(CARDS, ROW, (), is_reserved) == taking(T4)
+    assert pick(CARDS, ROW, (), is_reserved) == taking(A100)
 
 
 def test_a_card_holds_one_gate_at_a_time():
     events = []
 
     def second_gate():
-        with hold(taking(T4, A100)):
+        with reserve(taking(T4, A100)):
             events.append("second")
 
     thread = threading.Thread(target=second_gate)
-    with hold(taking(T4)):
+    with reserve(taking(T4)):
         thread.start()
         thread.join(0.3)
         events.append("first")

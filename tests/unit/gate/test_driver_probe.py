@@ -13,7 +13,7 @@ import pytest
 
 from torchkiln.gate.host_faults import Evidence, SeenCard
 from torchkiln.gate.inside import driver_probe
-from torchkiln.gate.reports import read_report
+from torchkiln.gate.launcher import read_report
 
 
 class Driver:

@@ -33,8 +33,8 @@ def free(mib, **seen):
 
 def rig_with(*outcomes):
     runner = ScriptedRunner(*outcomes)
-    runner.held = Gpus()
-    return Launcher(runner, ImageConfig("sha256:abc", "linux/amd64"), 9, gpus=runner.held)
+    runner.reserved = Gpus()
+    return Launcher(runner, ImageConfig("sha256:abc", "linux/amd64"), 9, gpus=runner.reserved)
 
 
 def in_training(said, seen, needs):

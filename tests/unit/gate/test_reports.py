@@ -3,7 +3,7 @@ import json
 import pytest
 
 from torchkiln.gate.host_faults import Evidence, SeenCard
-from torchkiln.gate.reports import read_report
+from torchkiln.gate.launcher import read_report
 from torchkiln.gate.trials import Trial
 
 CARD = {"name": "A100", "capability": [8, 0]}

@@ -29,7 +29,7 @@ def said(*done, to_do=(), exit_code=None, device="cuda", card=(8, 0), **seen):
 
 def tried(outcome, gpus=CARD, inspection=INSPECTION, **claims):
     runner = ScriptedRunner(outcome)
-    with runner.hold(gpus) if gpus else nullcontext():
+    with runner.reserve(gpus) if gpus else nullcontext():
         launcher = Launcher(runner, ImageConfig("id", "linux/amd64"), 9, gpus=gpus)
         return run_trials(launcher, Claims(**{"cuda": "11.7", **claims}), inspection), runner.jobs[0]
 

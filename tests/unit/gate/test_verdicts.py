@@ -157,7 +157,7 @@ def test_the_hosts_faults_give_no_verdict_and_nothing_falls_back(trial, outcomes
     with pytest.raises(MachineError, match=said):
         trial(*outcomes)
     assert len(trial.runner.jobs) == len(outcomes)
-    assert trial.runner.held is None and trial.progress.warnings == []
+    assert trial.runner.reserved is None and trial.progress.warnings == []
 
 
 def test_an_older_minor_driver_excuses_no_other_failure(trial):

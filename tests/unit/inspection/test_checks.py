@@ -9,7 +9,7 @@ from support.sandbox import ROOT
 from torchkiln.gate import checks
 from torchkiln.gate.checks import hardware, imports
 from torchkiln.gate.checks.facts import Case, Facts, Torch
-from torchkiln.gate.reports import from_json
+from torchkiln.gate.launcher import from_json
 from torchkiln.matrix.check_names import CHECK_NAMES, UNWAIVABLE
 from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Claims

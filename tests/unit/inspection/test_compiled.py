@@ -9,8 +9,8 @@ import pytest
 from torchkiln.gate.checks import extensions, hardware
 from torchkiln.gate.checks.distributions import source_versions
 from torchkiln.gate.checks.facts import Case, Facts, Torch
+from torchkiln.gate.launcher import from_json
 from torchkiln.gate.probe import distributions, packages
-from torchkiln.gate.reports import from_json
 from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Claims
 

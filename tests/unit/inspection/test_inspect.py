@@ -15,7 +15,7 @@ from torchkiln.errors import MachineError
 from torchkiln.gate import probe
 from torchkiln.gate.checks.facts import Facts
 from torchkiln.gate.inspection import Contents, inspect, probe_archive
-from torchkiln.gate.reports import read_report
+from torchkiln.gate.launcher import read_report
 from torchkiln.oci.image import ImageConfig
 from torchkiln.row import Claims
 from torchkiln.runners.base import FILES_DIR, Outcome, OutOfResources, Runner

@@ -115,7 +115,9 @@ def trail(library, tmp_path):
     def look(*library_path):
         elf.read.cache_clear()
         search = Loader(tuple(f"{tmp_path}/{folder}" for folder in library_path), system=())
-        return {each["name"]: each for each in libraries.Trail(search, [], [wheel]).of(f"{tmp_path}/torch", ())}
+        return {
+            each["name"]: each for each in libraries.DependencyWalk(search, [], [wheel]).of(f"{tmp_path}/torch", ())
+        }
 
     return look
 
@@ -164,7 +166,7 @@ def test_follows_torchs_own_libraries_into_a_conda_prefix(library, tmp_path):
     (tmp_path / "info/RECORD").write_text("torch/lib/libtorch_python.so,,\ntorch/lib/libcaffe2_nvrtc.so,,\n")
     (tmp_path / "info/INSTALLER").write_text("conda")
     torch = packages.Distribution("torch", "2.5.1", f"{tmp_path}/info")
-    found = libraries.Trail(Loader(system=()), loaded, [torch]).of(f"{tmp_path}/torch", ())
+    found = libraries.DependencyWalk(Loader(system=()), loaded, [torch]).of(f"{tmp_path}/torch", ())
     assert {each["name"]: each["path"] for each in found} == {
         "libtorch.so": loaded[0],
         "libtorch_python.so": loaded[1],

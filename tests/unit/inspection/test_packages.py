@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln.gate.probe import distributions, imports, interpreter, scripts, user
+from torchkiln.gate.probe import distributions, imports, system, tools
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
@@ -126,12 +126,12 @@ def test_a_script_that_cannot_start(tmp_path, monkeypatch, start, mode, why):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(mode)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert scripts.dead_scripts([]).get(str(tmp_path / "torchrun")) == (why and why.replace("TMP", str(tmp_path)))
+    assert tools.dead_scripts([]).get(str(tmp_path / "torchrun")) == (why and why.replace("TMP", str(tmp_path)))
 
 
 def test_a_cache_goes_by_the_variable_that_moves_it(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOME": "/dev/null", "TORCH_HOME": f"{tmp_path}/to/be/made"})
-    closed = user.describe(["triton"])["closed_caches"]
+    closed = system.describe_user(["triton"])["closed_caches"]
     assert closed == {
         "TORCH_EXTENSIONS_DIR": "/dev/null/.cache/torch_extensions",
         "TRITON_CACHE_DIR": "/dev/null/.triton/cache",
@@ -144,6 +144,6 @@ def test_a_python_with_no_certificate_or_a_bundle_that_is_gone(tmp_path, monkeyp
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     monkeypatch.setenv("SSL_CERT_FILE", "/run/gone")
-    assert interpreter.certificates() == {"dangling_variables": ["SSL_CERT_FILE"], "trusts_any": False}
+    assert system.certificates() == {"dangling_variables": ["SSL_CERT_FILE"], "trusts_any": False}
     (tmp_path / "gone.pem").touch()
-    assert interpreter.certificates()["trusts_any"]
+    assert system.certificates()["trusts_any"]

@@ -1,4 +1,4 @@
-"""The checks: pure functions from what the probe saw to findings.
+"""Lists the checks, each of which is a pure function from the probe's facts to findings.
 
 To add one, list it here, name it in `matrix/check_names.py` and describe it in `docs/checks.md`.
 """

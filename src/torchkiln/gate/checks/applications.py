@@ -8,9 +8,9 @@ from packaging.specifiers import SpecifierSet
 
 from torchkiln.compat.cuda_packages import CudaPackages
 from torchkiln.gate.checks import advice, extensions
+from torchkiln.gate.checks.advice import PROGRAMS, apt_line
 from torchkiln.gate.checks.facts import Case, GpuLibrary, Session, is_in_volume
 from torchkiln.gate.checks.system import ran_as_the_images_user
-from torchkiln.gate.checks.system_libraries import PROGRAMS, apt_line
 from torchkiln.gate.findings import Finding, Level, listed
 
 

@@ -1,4 +1,4 @@
-"""Checks that need no more than the image's configuration, so they hold for images without Python too."""
+"""Checks an image's config alone, which also works for an image that has no Python."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,7 +21,7 @@ def platform(image: ImageConfig, claimed: Architecture) -> Iterator[Finding]:
 
 
 def credentials_left_in(image: ImageConfig, files: Mapping[str, str]) -> Iterator[Finding]:
-    """`files` is what the probe found in the image's settings."""
+    """Report credentials in the image's variables, labels and history, and in the `files` that the probe flagged."""
     variables = credentials.in_variables(image.env)
     places = [f"the variable {name}" for name in variables]
     places += [f"the label {name}" for name in credentials.in_variables(image.labels)]

@@ -1,4 +1,4 @@
-"""Do the installed distributions fit torch and each other, and are they whole?"""
+"""Checks that the installed packages are complete, and compatible with torch and with each other."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -74,16 +74,19 @@ def _name(requirement: Requirement) -> str:
 
 
 def source_versions(case: Case) -> Iterator[Finding]:
-    """The lock cannot see to this, as only a build tells some sources' versions."""
+    """Report a source package whose version another package rejects.
+
+    A lock cannot check this, because some sources reveal their version only when they are built.
+    """
     for compiled in case.facts.compiled:
-        held = case.version_of(compiled.name)
+        installed = case.version_of(compiled.name)
         for user, line in compiled.required_by:
             for wanted in requirements_on_linux([line], case.facts.python, architecture=case.claims.architecture):
-                if held is not None and not wanted.specifier.contains(held, prereleases=True):
+                if installed is not None and not wanted.specifier.contains(installed, prereleases=True):
                     yield Finding(
                         "source-version",
                         "error",
-                        f"{user} needs {compiled.name}{wanted.specifier}, and the one that was compiled is {held}.",
+                        f"{user} needs {compiled.name}{wanted.specifier}, and the compiled one is {installed}.",
                         f"Name another release of it in `source_packages`, or another {user} in `packages`.",
                     )
 
@@ -93,23 +96,23 @@ def triton(case: Case) -> Iterator[Finding]:
     pin = next((each for each in required if each.name.replace("_", "-") in _TRITONS), None)
     if pin is None:
         return
-    held = case.version_of(pin.name) or next(filter(None, map(case.version_of, _TRITONS)), None)
+    installed = case.version_of(pin.name) or next(filter(None, map(case.version_of, _TRITONS)), None)
     wanted = f"{pin.name}{pin.specifier}"
     fix = f'Run `pip install "{wanted}"` after all other installs.'
-    if held is None:
+    if installed is None:
         level: Level = "error" if case.claims.compiler else "warning"
         yield Finding("triton-mismatch", level, "There is no Triton, so torch.compile fails on a GPU.", fix)
         return
     pinned = [numbers(each.version) for each in pin.specifier]
-    if pin.specifier.contains(held, prereleases=True) or held.release in pinned:
+    if pin.specifier.contains(installed, prereleases=True) or installed.release in pinned:
         return
-    seen = f"torch {case.torch.version} needs {wanted} for torch.compile on a GPU, and the image has {held}."
-    is_another_patch = any(held.release[:2] == each[:2] for each in pinned)
+    seen = f"torch {case.torch.version} needs {wanted} for torch.compile on a GPU, and the image has {installed}."
+    is_another_patch = any(installed.release[:2] == each[:2] for each in pinned)
     yield Finding("triton-mismatch", "warning" if is_another_patch else "error", seen, fix)
 
 
 def lost_libraries(case: Case) -> dict[str, dict[str, str]]:
-    """By package, what became of each of its compiled parts that matters."""
+    """Return each package's missing or damaged shared libraries, leaving out optional plug-ins."""
     found = {}
     for package, libraries in case.facts.lost_libraries.items():
         if needed := {path: fate for path, fate in libraries.items() if not _PLUG_IN.search(PurePosixPath(path).name)}:

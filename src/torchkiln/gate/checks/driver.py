@@ -1,4 +1,4 @@
-"""Can the host's driver be reached, under Docker, under enroot and on Kubernetes, with nothing in its way?"""
+"""Checks that the image can reach the host's NVIDIA driver under Docker, enroot and Kubernetes."""
 
 import posixpath
 import re
@@ -12,7 +12,10 @@ _GPUS_IN_A_NODE = 8
 
 
 def is_legacy(env: Mapping[str, str]) -> bool:
-    """NVIDIA's runtime gives such an image every device and capability, and a driver floor."""
+    """Return whether NVIDIA's runtime treats this as a legacy image.
+
+    It gives such an image every device and capability, and requires a driver for its CUDA_VERSION.
+    """
     return bool(env.get("CUDA_VERSION")) and not env.get("NVIDIA_REQUIRE_CUDA")
 
 

@@ -1,4 +1,4 @@
-"""Do the compiled operators of other packages load, and were they built for a GPU?"""
+"""Checks that other packages' torch extensions load, and that they were compiled with GPU support."""
 
 import re
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from torchkiln import compat
+from torchkiln.gate.checks.advice import install_line
 from torchkiln.gate.checks.distributions import lost_libraries
 from torchkiln.gate.checks.facts import Case, Extension
-from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import Finding
 
 # The driver is absent from the probe's container on purpose, and the stack has a check of its own.
@@ -36,13 +36,13 @@ def by_package(case: Case) -> dict[str, list[Extension]]:
 
 
 def is_compiled(case: Case, package: str) -> bool:
-    """Whether it is one of `source_packages`, or a part of one."""
+    """Return whether torchkiln compiled this package, as one of the row's `source_packages`."""
     paths = {path for each in case.facts.compiled for path in each.extensions}
     return any(each.package == package and each.path in paths for each in case.facts.extensions)
 
 
 def is_torchvision_mismatched(case: Case) -> bool:
-    """It can also fail as any package does, for want of a module or a library."""
+    """Return whether torchvision fails because it was built for another torch, and not for an ordinary reason."""
     error = case.torch.torchvision_error
     if not error or (case.torch.numpy_error and "numpy" in error.lower()):
         return False
@@ -50,7 +50,7 @@ def is_torchvision_mismatched(case: Case) -> bool:
 
 
 def broken_packages(case: Case) -> set[str]:
-    """Those that a finding on their compiled parts explains."""
+    """Return the packages that already have a finding about their shared libraries."""
     return {package for package in by_package(case) if _load_error(case, package)} | set(lost_libraries(case))
 
 
@@ -72,7 +72,7 @@ def torchvision(case: Case) -> Iterator[Finding]:
 
 
 def _image_decoder_error(case: Case) -> str | None:
-    """torchvision only warns of this on import, and fails once it has to read a picture."""
+    """Return the error of loading torchvision's image decoders, of which `import torchvision` only warns."""
     for each in by_package(case).get("torchvision", []):
         error = case.torch.load_errors.get(each.path)
         if error and PurePosixPath(each.path).name.startswith("image") and not _NOT_THIS_FAULT.search(error):
@@ -102,21 +102,25 @@ def others(case: Case) -> Iterator[Finding]:
 
 
 def compiled_for_another_torch(case: Case) -> Iterator[Finding]:
-    """It may load all the same, and go wrong later."""
-    held = (case.torch.version or "").partition("+")[0]
+    """Report a source package that was compiled for another torch or CUDA. It may load, and fail later."""
+    installed = (case.torch.version or "").partition("+")[0]
     for each in case.facts.compiled:
-        if held and (each.torch, each.cuda) != (held, case.cuda):
+        if installed and (each.torch, each.cuda) != (installed, case.cuda):
             yield Finding(
                 "extension-broken",
                 "error",
                 f"{each.name} was compiled for torch {each.torch}+{compat.variant(each.cuda)}, "
-                f"and this is torch {held}+{compat.variant(case.cuda)}.",
+                f"and this is torch {installed}+{compat.variant(case.cuda)}.",
                 "Leave torch as it was, or name the package in the `source_packages` of a row with this torch.",
             )
 
 
 def _load_error(case: Case, package: str) -> str | None:
-    """Packages ship optional libraries, and one for each FFmpeg or torch. Those may fail while the package works."""
+    """Return the error that keeps a package's extensions from working, if there is one.
+
+    Packages ship optional libraries, and one for each FFmpeg or torch release. Those may fail to load while the package
+    works.
+    """
     errors = {each.path: case.torch.load_errors.get(each.path) for each in by_package(case).get(package, [])}
     failed = {path: error for path, error in errors.items() if error and not _NOT_THIS_FAULT.search(error)}
     working = {_family(path) for path in errors if path not in failed}

@@ -1,4 +1,4 @@
-"""What the probe saw. A field named `error`, or ending so, is None where all went well."""
+"""Declares the facts that the probe reports. A field whose name ends in `error` is None if nothing failed."""
 
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -46,7 +46,7 @@ class Torch:
 
 @dataclass(frozen=True)
 class Library:
-    """A library that torch opens, at import or later."""
+    """Describes a library that torch opens, at import or later."""
 
     name: str
     opener: str = "torch"
@@ -66,7 +66,7 @@ class Library:
 
 @dataclass(frozen=True)
 class DriverFile:
-    """A file of the image that has the name of a part of the driver."""
+    """Describes a file in the image that has the name of one of the NVIDIA driver's libraries."""
 
     name: str  # under which the loader would find it
     path: str
@@ -77,7 +77,7 @@ class DriverFile:
 
 @dataclass(frozen=True)
 class Extension:
-    """A library that is linked against torch."""
+    """Describes a shared library that is linked against torch."""
 
     package: str
     path: str
@@ -88,7 +88,7 @@ class Extension:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A distribution from `source_packages`, and what it was compiled for."""
+    """Describes a package from `source_packages`, with the torch and CUDA that it was compiled for."""
 
     name: str
     torch: str
@@ -100,7 +100,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class GpuLibrary:
-    """A package's library that needs CUDA's libraries, and does not link to torch."""
+    """Describes a package's library that needs CUDA's libraries, and does not link to torch."""
 
     package: str
     path: str
@@ -109,7 +109,7 @@ class GpuLibrary:
 
 @dataclass(frozen=True)
 class SymbolOwner:
-    """The library that should export a symbol that the loader called undefined."""
+    """Describes the library that should export a symbol that the loader called undefined."""
 
     symbol: str
     name: str
@@ -120,7 +120,7 @@ class SymbolOwner:
 
 @dataclass(frozen=True)
 class Session:
-    """A Jupyter kernel or a login shell, and the torch that its Python finds."""
+    """Describes a Jupyter kernel or a login shell, and the torch that its Python finds."""
 
     kind: Literal["kernel", "ssh", "terminal"]
     name: str = ""
@@ -132,7 +132,7 @@ class Session:
 
 @dataclass(frozen=True)
 class Files:
-    """What a walk over the image's files found."""
+    """Lists the problems that a walk over the image's files found."""
 
     damaged: dict[str, str] = field(default_factory=dict)  # what each file with the name of weights really is
     high_owners: dict[str, int] = field(default_factory=dict)  # ids that a rootless engine cannot map
@@ -165,7 +165,7 @@ class Certificates:
 
 @dataclass(frozen=True)
 class User:
-    """The one that the probe ran as."""
+    """Describes the user that the probe ran as, and the folders that this user cannot write."""
 
     name: str | None = None
     closed_caches: dict[str, str] = field(default_factory=dict)  # by the variable that moves each
@@ -195,7 +195,7 @@ class Facts:
     c_compiler_error: str | None = None
     asked_for: tuple[str, ...] = ()  # the packages that the row names, or that were installed by name
     has_c_compiler: bool = False
-    programs: tuple[str, ...] = ()  # those of system_libraries.PROGRAMS that are on PATH
+    programs: tuple[str, ...] = ()  # those of advice.PROGRAMS that are on PATH
     modules: dict[str, str] = field(default_factory=dict)  # the package of each top-level module
     imports_alone: tuple[Import, ...] = ()  # without torch before them
     symbol_owners: tuple[SymbolOwner, ...] = ()
@@ -229,7 +229,7 @@ def is_in_volume(image: ImageConfig, path: str) -> bool:
 
 @dataclass(frozen=True)
 class Case:
-    """All that a check may go by, for an image that has torch."""
+    """Contains everything that a check may read: the probe's facts, the image's config and the row's claims."""
 
     facts: Facts
     torch: Torch
@@ -238,7 +238,7 @@ class Case:
 
     @property
     def cuda(self) -> str:
-        """The CUDA that torch was built for, or "cpu"."""
+        """Return the CUDA version that torch was built for, or "cpu"."""
         return major_minor(self.torch.cuda) if self.torch.cuda else NO_CUDA
 
     @property
@@ -247,7 +247,7 @@ class Case:
 
     @property
     def other_accelerator(self) -> str | None:
-        """What torch was built for, if that is neither CUDA nor the CPU alone."""
+        """Return the name of the accelerator that torch was built for, if that is ROCm or Intel's XPU."""
         local = (self.torch.version or "").partition("+")[2]
         if self.torch.hip or local.startswith("rocm"):
             return "ROCm"
@@ -258,9 +258,9 @@ class Case:
         return requirements_on_linux(declared, self.facts.python, architecture=self.claims.architecture)
 
     def version_of(self, package: str) -> Version | None:
-        held = self.facts.packages.get(canonicalize_name(package))
+        installed = self.facts.packages.get(canonicalize_name(package))
         try:
-            return None if held is None else Version(held)
+            return None if installed is None else Version(installed)
         except InvalidVersion:
             return Version("0")
 

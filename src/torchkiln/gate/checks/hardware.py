@@ -1,4 +1,4 @@
-"""Which GPUs and drivers does the image work on, and are the row's among them?"""
+"""Works out which GPUs and drivers an image supports, and checks that these include the ones that the row names."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,13 +30,13 @@ def _in_order(archs: Iterable[str]) -> tuple[str, ...]:
 
 
 def _kernels(case: Case) -> dict[str, tuple[str, ...]]:
-    """The archs of torch, and of each package that has kernels of its own."""
+    """Return the GPU architectures that torch and each package with its own kernels were compiled for."""
     archs = {name: [arch for each in files for arch in each.archs] for name, files in by_package(case).items()}
     return {name: _in_order(each) for name, each in {"torch": case.torch.archs, **archs}.items() if each}
 
 
 def usable_archs(case: Case) -> tuple[str, ...]:
-    """torch's archs, narrowed to those that every extension runs on too. Empty if they have none in common."""
+    """Return the GPU architectures that torch and every extension support, which may be none."""
     kernels = _kernels(case)
 
     def suits_all(arch: str) -> bool:
@@ -91,7 +91,7 @@ def extension_gpus(case: Case) -> Iterator[Finding]:
 
 
 def compiled_library_gpus(case: Case) -> Iterator[Finding]:
-    """One library of a source package may have its own list of GPUs, while the package as a whole covers them all."""
+    """Report a single library of a source package that lacks a target GPU which its other libraries have."""
     for package, libraries in by_package(case).items():
         pooled = [arch for each in libraries for arch in each.archs]
         targets = [gpu for gpu in case.claims.target_gpus if compat.runs_on(pooled, compat.capability(gpu))]
@@ -105,7 +105,7 @@ def compiled_library_gpus(case: Case) -> Iterator[Finding]:
 
 
 def _requirements(env: Mapping[str, str]) -> dict[str, str]:
-    """What NVIDIA's runtime demands of the host's driver, by the variable that says so."""
+    """Return the conditions that NVIDIA's runtime puts on the host's driver, by the variable that sets each."""
     if env.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
         return {}
     demands = {name: value for name, value in env.items() if name.startswith("NVIDIA_REQUIRE_") and value.strip()}
@@ -115,7 +115,7 @@ def _requirements(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _bounds(alternative: str) -> Iterator[tuple[str, str]]:
-    """Its comparisons, each with a version of the driver."""
+    """Yield each comparison in one alternative of NVIDIA_REQUIRE_CUDA, as an operator and a driver version."""
     for subject, operator, version in _CONSTRAINT.findall(alternative):
         if subject == "driver":
             yield operator, version
@@ -124,14 +124,14 @@ def _bounds(alternative: str) -> Iterator[tuple[str, str]]:
 
 
 def _driver_for(cuda: str) -> str | None:
-    """A release that the table lacks needs at least the driver of the last one before it."""
+    """Return the driver that came with this CUDA, or with the last earlier release that the table has."""
     wanted = (*numbers(cuda), 0)[:2]
     earlier = ("{}.{}".format(*each) for each in product(range(30, 9, -1), range(9, -1, -1)) if each <= wanted)
     return next(filter(None, map(compat.toolkit_driver, earlier)), None)
 
 
 def _floor(requirement: str) -> str | None:
-    """The oldest driver that passes on any card. Spaces mean "or", and commas "and"."""
+    """Return the oldest driver that meets a requirement on any card. In it, spaces mean "or", and commas "and"."""
     floors = [
         max((version for operator, version in _bounds(each) if "<" not in operator), key=numbers, default="")
         for each in requirement.split()
@@ -141,7 +141,7 @@ def _floor(requirement: str) -> str | None:
 
 
 def _is_older(driver: str, than: str) -> bool:
-    """A bare branch, such as "525", stands for its last release."""
+    """Return whether one driver is older than another. A bare branch, such as "525", stands for its last release."""
     digits = min(len(numbers(driver)), len(numbers(than)))
     return numbers(driver)[:digits] < numbers(than)[:digits]
 

@@ -1,11 +1,11 @@
-"""Does each package that the image is there for import, and if not, what is the real cause?"""
+"""Checks that the image's packages and Python's optional standard modules can be imported."""
 
 import re
 from collections.abc import Iterator
 
 from torchkiln.gate.checks import advice, applications, extensions
+from torchkiln.gate.checks.advice import install_line
 from torchkiln.gate.checks.facts import Case, Import
-from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import Finding, Level, listed
 
 # Inspection has no network and no display, on purpose.
@@ -27,12 +27,12 @@ _HEADERS = {
 
 
 def left_for_the_gpu(case: Case) -> list[str]:
-    """The modules that need a driver to import."""
+    """Return the modules that need a driver to import, which are tried again on the GPU."""
     return [each.module for each in _failed(case) if case.is_for_gpus and advice.NEEDS_DRIVER.search(each.error or "")]
 
 
 def left_untried(case: Case) -> list[str]:
-    """The modules that need a network or a display to import, which no step of the gate has."""
+    """Return the modules that need a network or a display to import, which no step of the gate has."""
     return [each.module for each in _failed(case) if _NEEDS_OUTSIDE.search(each.error or "")]
 
 

@@ -1,4 +1,4 @@
-"""Is what is installed the row's, and does it work?"""
+"""Checks that torch, CUDA and Python are the row's versions, and that NumPy, pip and the compiler work with them."""
 
 from collections.abc import Iterator
 
@@ -6,29 +6,29 @@ from packaging.version import InvalidVersion, Version
 
 from torchkiln import compat
 from torchkiln.gate.checks import advice
+from torchkiln.gate.checks.advice import install_line
 from torchkiln.gate.checks.facts import Case, Pip
-from torchkiln.gate.checks.system_libraries import install_line
 from torchkiln.gate.findings import Finding
 from torchkiln.target import Target
 
 
 def torch_version(case: Case) -> Iterator[Finding]:
-    claimed, held = case.claims.torch, case.torch.version
-    if claimed and held and not _is_release(held, claimed):
+    claimed, installed = case.claims.torch, case.torch.version
+    if claimed and installed and not _is_release(installed, claimed):
         yield Finding(
             "torch-version",
             "error",
-            f"The image holds torch {held}, not {claimed}.",
+            f"The image holds torch {installed}, not {claimed}.",
             f"A later install may have replaced it. Name torch=={claimed} in every `pip install`, "
             "or in a file that PIP_CONSTRAINT points to.",
         )
 
 
-def _is_release(held: str, claimed: str) -> bool:
+def _is_release(installed: str, claimed: str) -> bool:
     try:
-        version, wanted = Version(held), Version(claimed)
+        version, wanted = Version(installed), Version(claimed)
     except InvalidVersion:
-        return held == claimed
+        return installed == claimed
     if wanted.is_prerelease:
         return version.public == wanted.public
     from_source = version.pre == ("a", 0) and version.local is not None  # a release's tag builds as 2.1.0a0+git1234
@@ -166,7 +166,7 @@ def _pip_faults(case: Case) -> Iterator[tuple[str, str]]:
     if not pip.present and not pip.other_installers:
         yield f"{case.facts.executable} has no pip.", _how_to_get_pip(pip)
     if pip.error:
-        yield pip.error, "Reinstall pip, or mend its configuration."
+        yield pip.error, "Reinstall pip, or fix its configuration."
     if pip.externally_managed:
         yield (
             "this Python is externally managed (PEP 668).",

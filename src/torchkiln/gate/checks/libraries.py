@@ -1,4 +1,4 @@
-"""Is every CUDA library that torch opens there, whole, readable by any user, and the right copy?"""
+"""Checks that each CUDA library that torch opens is present, undamaged, readable and not shadowed by another copy."""
 
 import re
 from collections.abc import Iterator
@@ -134,7 +134,7 @@ def two_cuda_majors(case: Case) -> Iterator[Finding]:
 
 
 def _major(name: str, version: str) -> int:
-    """The CUDA that one of NVIDIA's library wheels is for, or 0."""
+    """Return the CUDA major version that one of NVIDIA's library wheels is for, or 0 for any other package."""
     match = _WHEEL.fullmatch(name)
     if match and match["major"]:
         return int(match["major"])

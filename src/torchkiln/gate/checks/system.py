@@ -1,4 +1,4 @@
-"""Can the image's users start its commands, write where PyTorch writes, and download?"""
+"""Checks that the image's users can run its commands, write to PyTorch's caches and download over HTTPS."""
 
 from collections.abc import Iterator
 

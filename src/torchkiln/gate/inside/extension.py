@@ -25,7 +25,7 @@ def tell(name: str, value: str) -> None:
 
 
 def arch_list(run: bool) -> str:
-    """The image's own list, and what is needed besides to run on this card. torch cannot guess one without a card."""
+    """Return the image's TORCH_CUDA_ARCH_LIST, with this card added. torch cannot guess a list without a card."""
     own = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if own and not run:
         return own

@@ -22,15 +22,13 @@ from . import (
     files,
     gpu_code,
     imports,
-    interpreter,
     libraries,
     listing,
     loader,
     packages,
-    scripts,
     sessions,
+    system,
     tools,
-    user,
     variables,
     with_torch,
 )
@@ -105,11 +103,11 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
         "dependencies": distributions.dependencies(installed, options.with_extras) if options.dependencies else {},
         "lost_libraries": {each.name: packages.lost_libraries(each) for each in family if each.name != "torch"},
         "clashes": distributions.clashes(),
-        "dead_scripts": scripts.dead_scripts(installed.values()),
+        "dead_scripts": tools.dead_scripts(installed.values()),
         "command_error": _command_error(options.command[0]) if options.command else None,
-        "module_errors": interpreter.module_errors(),
-        "certificates": interpreter.certificates(),
-        "user": user.describe(installed),
+        "module_errors": system.module_errors(),
+        "certificates": system.certificates(),
+        "user": system.describe_user(installed),
     }
     if not options.in_place:  # the files and the shell's profiles are a whole machine's
         mounts = set(driver.mount_points()).difference(["/", *map(os.path.normpath, options.volume)])
@@ -138,7 +136,7 @@ def _collect(options: argparse.Namespace) -> dict[str, Any]:
         "imports_alone": imports_alone,
         "symbol_owners": list(filter(None, owners)),
         "gpu_libraries": gpu_code.describe(installed.values(), search, loaded),
-        "libraries": libraries.Trail(search, loaded, installed.values()).of(folder, inherited),
+        "libraries": libraries.DependencyWalk(search, loaded, installed.values()).of(folder, inherited),
         "driver_files": driver.files(search, kernels[0], inherited, driver.mount_points(), options.in_place),
     }
 
@@ -153,7 +151,7 @@ def _is_absent_or_empty(folder: str) -> bool:
 
 
 def _command_error(command: str) -> str | None:
-    why = scripts.why_not_runnable(command)
+    why = tools.why_not_runnable(command)
     return why and f"{command} {why}"
 
 
@@ -163,7 +161,7 @@ def _torch_folder() -> str | None:
 
 
 def _declared_versions(folder: str) -> dict[str, str]:
-    """What torch would say of itself, in case it cannot be imported."""
+    """Return the versions in torch/version.py, which are used if torch cannot be imported."""
     source = distributions.text_of(f"{folder}/version.py")
     return dict(re.findall(r"(?m)^_*(version|cuda|hip|xpu)_*(?::[^=]*)? *= *['\"](.+?)['\"]", source))
 

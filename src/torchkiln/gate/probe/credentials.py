@@ -82,12 +82,12 @@ def _in_variable(name: str, value: str) -> Iterator[tuple[str, str]]:
 
 
 def in_variables(variables: Mapping[str, str]) -> list[str]:
-    """The names of the variables that hold a credential."""
+    """Return the names of the variables that contain a credential."""
     return sorted(name for name, value in variables.items() if any(_in_variable(name, value)))
 
 
 def in_command(command: str) -> str | None:
-    """What kind of credential a line of an image's history holds, if any."""
+    """Return the kind of credential that a line of an image's history contains, if any."""
     return next((what for what, _ in _matches(command, _ANYWHERE + _IN_COMMANDS)), None)
 
 
@@ -99,7 +99,7 @@ def in_settings(text: str) -> str | None:
 
 
 def scrub(text: str, variables: Mapping[str, str]) -> str:
-    """`text` without what looks like a credential, and without those that `variables` hold."""
+    """Return the text with `***` for anything that looks like a credential, and for the secrets among `variables`."""
     values = {value for name in variables for _, value in _in_variable(name, variables[name])}
     values.update(value for _, value in _matches(text, _ANYWHERE + _IN_COMMANDS))
     for value in sorted(values, key=len, reverse=True):
@@ -109,7 +109,7 @@ def scrub(text: str, variables: Mapping[str, str]) -> str:
 
 
 def in_files(paths: Iterable[str]) -> dict[str, str]:
-    """The kind of credential in each of these files that has one."""
+    """Return the kind of credential in each of these files that has one."""
     found = {}
     for path in paths:
         if os.path.isfile(path) and os.access(path, os.R_OK):
@@ -121,7 +121,7 @@ def in_files(paths: Iterable[str]) -> dict[str, str]:
 
 
 def settings_files(env: Mapping[str, str]) -> list[str]:
-    """Where package managers, git and their like keep logins."""
+    """Return the files in which package managers, git and similar tools keep logins."""
     homes = {"/root", "/home/*", glob.escape(os.path.expanduser("~"))}
     patterns = _SYSTEM_SETTINGS.split() + [f"{home}/{name}" for home in homes for name in _USER_SETTINGS.split()]
     patterns += [f"{glob.escape(sys.prefix)}/{name}" for name in ("pip.conf", ".condarc")]

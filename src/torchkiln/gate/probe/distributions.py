@@ -1,4 +1,4 @@
-"""What the installed distributions say of themselves. Python 3.7 has no importlib.metadata to ask."""
+"""Reads the metadata of the installed distributions. It does so by hand, as Python 3.7 has no importlib.metadata."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Distribution(NamedTuple):
         return size is not None and int(size.group(1)) != os.path.getsize(path)
 
     def files(self) -> dict[str, str]:
-        """The hash of each file that it installed, by its path from `root`, whether or not it is still there."""
+        """Return the hash of each file in its RECORD, by its path from `root`, even if the file is gone."""
         rows = (line.rsplit(",", 2) for line in text_of(f"{self.folder}/RECORD").splitlines())
         return {row[0]: row[1] for row in rows if len(row) == 3}
 
@@ -67,7 +67,7 @@ class Distribution(NamedTuple):
         return re.findall(r"(?m)^\s*([\w.-]+)\s*=", section)
 
     def modules(self) -> list[str]:
-        """What its users import: the module that has its name, or else all its public ones."""
+        """Return the modules that its users import: the one that has its name, or else all of its public ones."""
         public = _public(_outermost_modules(self.files())) or _public(text_of(f"{self.folder}/top_level.txt").split())
         namesake = self.name.replace("-", "_")
         if not public and self.is_editable and importlib.util.find_spec(namesake):
@@ -104,7 +104,7 @@ def every_distribution() -> Iterator[Distribution]:
 
 
 def installed() -> dict[str, Distribution]:
-    """By name. As on import, one hides its namesakes further down the path."""
+    """Return the installed distributions by name. Of two with one name, the first on sys.path counts, as on import."""
     found: dict[str, Distribution] = {}
     for each in every_distribution():
         found.setdefault(each.name, each)
@@ -143,7 +143,7 @@ def editable_folders(installed: dict[str, Distribution]) -> dict[str, str]:
 
 
 def clashes() -> list[dict[str, Any]]:
-    """Distributions in one folder that claim the same name, or the same file with different contents."""
+    """Return the distributions in one folder that have the same name, or own one file with different contents."""
     namesakes: dict[tuple[str, str], list[Distribution]] = defaultdict(list)
     claims: dict[tuple[str, str], dict[str, Distribution]] = defaultdict(dict)
     for each in every_distribution():
@@ -165,7 +165,7 @@ def clashes() -> list[dict[str, Any]]:
 
 
 def _is_code_of_a_package(path: str) -> bool:
-    """Less `__init__.py`, which every part of a namespace brings."""
+    """Return whether a path is a package's code, other than the `__init__.py` that a namespace's parts share."""
     package, _, rest = path.partition("/")
     is_code = rest.endswith(".py") or bool(_LIBRARY.search(rest))
     return is_code and _is_public(package) and os.path.basename(rest) != "__init__.py"
@@ -180,7 +180,7 @@ def _is_public(name: str) -> bool:
 
 
 def _outermost_modules(files: dict[str, str]) -> list[str]:
-    """Top-level ones, and those that lie in a namespace, such as google.protobuf."""
+    """Return the top-level modules among these files, and packages in a namespace, such as google.protobuf."""
     packages = {os.path.dirname(path) for path in files if path.endswith("/__init__.py")}
     found = set()
     for path in files:

@@ -1,4 +1,4 @@
-"""Files of NVIDIA's driver that are in the image, and where each stands in the loader's order."""
+"""Finds files of NVIDIA's driver in the image, and where each stands in the loader's search order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _LARGEST_STUB = 500_000  # stubs have tens of kilobytes, and the real libraries 
 def files(
     loader: Loader, opener: elf.Elf, inherited: tuple[str, ...], mounts: list[str], in_place: bool = False
 ) -> list[dict[str, Any]]:
-    """In the order in which `opener` would come upon them. `in_place`, a real driver is the host's, wherever it is."""
+    """Return the driver's files in the order in which the loader would find them for `opener`.
+
+    With `in_place` the search ends at the first real driver, which is the host's.
+    """
     # Once the search has passed the folders that Docker and GKE put the driver in, the image can no longer hide it.
     docker_folder = DEBIAN_FOLDER if os.path.exists("/etc/debian_version") else "/usr/lib64"
     ahead = {os.path.realpath(docker_folder), os.path.realpath("/usr/local/nvidia/lib64")}
@@ -81,7 +84,7 @@ def _is_stub(path: str) -> bool:
 
 
 def _is_injected(path: str, mounts: list[str]) -> bool:
-    """Some hosts give every container the driver, asked or not. Its files are then mounts."""
+    """Return whether a file was mounted by the host, as some hosts give the driver to every container."""
     real = os.path.realpath(path)
     return any(real == mount or (mount.startswith(_HOST_MOUNTS) and real.startswith(mount + "/")) for mount in mounts)
 

@@ -110,7 +110,7 @@ def _sections(library: Elf, *names: str) -> Iterator[tuple[mmap.mmap, int, int]]
 
 
 def mentions(library: Elf, prefix: bytes, rest: bytes) -> list[str]:
-    """The constants that start with `prefix` and go on with the pattern `rest`, such as the names it opens late."""
+    """Return the string constants in a library that start with `prefix` and go on with the pattern `rest`."""
     found = set()
     for data, start, end in _sections(library, ".rodata"):
         at = data.find(prefix, start, end)
@@ -132,7 +132,7 @@ def exports(library: Elf) -> Iterator[str]:
 
 
 def gpu_archs(library: Elf) -> list[str]:
-    """The GPUs that its kernels were compiled for, as "sm_86", "sm_90a" or "compute_120"."""
+    """Return the GPUs that a library's kernels were compiled for, such as "sm_86", "sm_90a" or "compute_120"."""
     found: set[str] = set()
     for data, start, end in _sections(library, ".nv_fatbin"):
         at = data.find(_FATBIN_MAGIC, start, end)

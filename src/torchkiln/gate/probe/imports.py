@@ -20,7 +20,7 @@ _LEFT_OUT = {"torch", "torchvision", "pip", "setuptools", "wheel"}
 
 
 def asked_for(installed: dict[str, Distribution], named: Iterable[str]) -> list[str]:
-    """Those that the row names, or that somebody installed by name."""
+    """Return the packages that the row names, or that were installed by name and not as a dependency."""
     dependencies, parts = set(), set()
     for each in installed.values():
         for line in each.requires():
@@ -37,7 +37,7 @@ def asked_for(installed: dict[str, Distribution], named: Iterable[str]) -> list[
 
 
 def chosen(installed: dict[str, Distribution], asked: Iterable[str]) -> list[Distribution]:
-    """Those that were asked for, those that depend on torch, and Triton."""
+    """Return the packages to import: those that were asked for, those that depend on torch, and Triton."""
     wanted = {*asked, "triton", "pytorch-triton"}
     for name, each in installed.items():
         if any(name_in(line) == "torch" and _is_for_users(line) for line in each.requires()):
@@ -46,7 +46,7 @@ def chosen(installed: dict[str, Distribution], asked: Iterable[str]) -> list[Dis
 
 
 def requirements_of(distribution: Distribution) -> list[str]:
-    """Less those of extras, which can run to hundreds, unless they are about torch."""
+    """Return a package's requirements. Those of extras can run to hundreds, so only the ones on torch are kept."""
     return [line for line in distribution.requires() if "extra" not in line or name_in(line) == "torch"]
 
 
@@ -80,7 +80,7 @@ def _try_each(
 
 
 def _is_for_users(requirement: str) -> bool:
-    """Not one of an extra such as `dev` or `test`."""
+    """Return whether a requirement applies to users, and not only to an extra such as `dev` or `test`."""
     marker = requirement.partition(";")[2]
     return "extra" not in marker or "torch" in marker
 

@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 class Child:
-    """Starts at once. `work` yields dictionaries of facts."""
+    """Starts a forked process at once that runs `work`, which yields dictionaries of facts."""
 
     def __init__(self, work: Callable[[], Iterable[dict[str, Any]]]) -> None:
         self._facts, facts_end = os.pipe()
@@ -117,7 +117,7 @@ def _how_it_died(status: int, late: bool) -> str:
 
 
 def attempt(work: Callable[[], object]) -> str | None:
-    """What went wrong when `work` ran in a child, if anything did."""
+    """Run `work` in a child process, and return its error, if it had one."""
 
     def without_facts() -> list[dict[str, Any]]:
         work()
@@ -127,6 +127,6 @@ def attempt(work: Callable[[], object]) -> str | None:
 
 
 def brief(text: str, last_lines: int = 0) -> str:
-    """A program's words on one line, with no credential in them."""
+    """Return a program's output on one line, shortened and without credentials."""
     lines = scrub(text, os.environ).strip().splitlines()[-last_lines:]
     return " ".join(" ".join(lines).split())[:500]

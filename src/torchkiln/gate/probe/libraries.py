@@ -1,4 +1,4 @@
-"""Every CUDA library that torch opens, at import or later: which file it would be, and in what state."""
+"""Finds every CUDA library that torch opens, at import or later, and checks the file that the loader would take."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ _CUDNN_PARTS = {
 }
 
 
-class Trail:
-    """Follows torch's libraries outwards. `loaded` holds the files that importing torch really mapped."""
+class DependencyWalk:
+    """Follows the dependencies of torch's libraries. `loaded` lists the files that importing torch really mapped."""
 
     def __init__(self, loader: Loader, loaded: Iterable[str], installed: Iterable[Distribution]) -> None:
         self._loader = loader
@@ -93,7 +93,7 @@ class Trail:
             self._visit(each, found, name, passed_on)
 
     def _opens_late(self, name: str, library: elf.Elf) -> list[list[str]]:
-        """What it opens with dlopen. Any one name of each inner list will do."""
+        """Return the libraries that this one opens with dlopen. Any one name of each inner list will do."""
         cudnn = re.fullmatch(r"libcudnn\.so\.(\d+)", name)
         if cudnn:
             parts = {f"libcudnn_{part}.so.{cudnn.group(1)}" for part in _CUDNN_PARTS.get(cudnn.group(1), ())}
@@ -121,7 +121,7 @@ class Trail:
 
 
 def _other_builtins(name: str, nvrtc: str) -> str | None:
-    """Old wheels renamed NVRTC's builtins, and left NVRTC asking for the original name."""
+    """Return NVRTC's builtins if they are there under another name. Old wheels renamed them, and NVRTC was not told."""
     beside = glob.glob(f"{glob.escape(os.path.dirname(nvrtc))}/libnvrtc-builtins*.so*")
     others = (path for path in sorted(beside) if os.path.basename(path) != name and os.path.isfile(path))
     return next(others, None)
@@ -147,13 +147,13 @@ def _impostor(name: str, library: elf.Elf) -> str | None:
 
 
 def _version_in_name(path: str) -> str | None:
-    """A toolkit's files carry their whole version: libcublas.so.11.11.3.6."""
+    """Return the full version in a toolkit library's file name, as in libcublas.so.11.11.3.6."""
     match = re.search(r"\.so\.(\d+(\.\d+){2,})$", os.path.realpath(path))
     return match.group(1) if match else None
 
 
 def closed_part(path: str) -> str | None:
-    """The file, or the outermost folder above it, that keeps other users out."""
+    """Return the file, or the outermost folder above it, that other users are not allowed to open."""
     closed = None
     for part in (os.path.abspath(path), os.path.realpath(path)):
         needed = stat.S_IROTH

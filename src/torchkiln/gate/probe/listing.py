@@ -1,4 +1,4 @@
-"""Every package in the image, for its SBOM. Each is one entry: kind|name|version|architecture|source|its version."""
+"""Lists every package in the image for its SBOM, each as kind|name|version|architecture|source|source version."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def entries(installed: Iterable[Distribution]) -> list[str]:
 
 
 def _version(distribution: Distribution) -> str:
-    """The folder's name may lack it, or spell it differently. An egg's metadata may be a single file."""
+    """Return the version in a distribution's metadata, as its folder's name may lack it or spell it differently."""
     folder = distribution.folder
     metadata = text_of(f"{folder}/METADATA") or text_of(f"{folder}/PKG-INFO") or text_of(folder)
     declared = re.search(r"(?m)^Version: *(\S+)", metadata)

@@ -1,4 +1,4 @@
-"""glibc's search order, as ld.so(8) gives it. With no GPU, nothing would make the loader itself show it."""
+"""Finds libraries in glibc's search order, as ld.so(8) gives it. Without a GPU, torch would never open some."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class Loader(NamedTuple):
     system: tuple[str, ...] = SYSTEM_FOLDERS
 
     def folders(self, opener: elf.Elf, inherited: tuple[str, ...]) -> list[tuple[str, str]]:
-        """Where `opener` looks before the cache, and why. `inherited` is the RPATH of whatever loaded it."""
+        """Return the folders that are searched for `opener` before the cache, each with the setting that names it.
+
+        `inherited` is the RPATH of whatever loaded `opener`.
+        """
         rpath = () if opener.runpath else opener.rpath + inherited
         order = (("RPATH", rpath), ("LD_LIBRARY_PATH", self.library_path), ("RUNPATH", opener.runpath))
         return [(source, os.path.normpath(folder)) for source, folders in order for folder in folders]

@@ -1,4 +1,4 @@
-"""The compiled parts of what is installed, read from the disk without loading any."""
+"""Describes the torch extensions of the installed packages, by reading their files without loading them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_FOLDERS = 100_000
 
 
 def extension_files(installed: dict[str, Distribution]) -> dict[str, str]:
-    """Each library that is linked against torch, with the name of its package."""
+    """Return each library that is linked against torch, with the name of its package."""
     standard = os.path.realpath(os.path.dirname(os.__file__))
     roots = [root for root in sys.path if os.path.isdir(root) and os.path.realpath(root) not in (standard, "/")]
     roots += filter(None, (each.editable_folder for each in installed.values()))
@@ -45,7 +45,7 @@ def _top_level(path: str, root: str) -> str:
 
 
 def describe_compiled(installed: dict[str, Distribution], extensions: dict[str, str]) -> list[dict[str, Any]]:
-    """The distributions that torchkiln has compiled, each with its part of `extensions`."""
+    """Describe the distributions that torchkiln has compiled, each with its own files among `extensions`."""
     described = []
     for each in filter(_stamp, installed.values()):
         own = set(map(os.path.realpath, each.libraries()))
@@ -76,7 +76,7 @@ def _shared_libraries(root: str) -> Iterator[str]:
 
 
 def lost_libraries(distribution: Distribution) -> dict[str, str]:
-    """What became of each library that it installed, and that is no longer whole."""
+    """Return each of a distribution's libraries that is gone or damaged, with what is wrong with it."""
     fates = {path: elf.read(path).damage if os.path.exists(path) else "gone" for path in distribution.libraries()}
     return {path: fate for path, fate in fates.items() if fate}
 
@@ -95,7 +95,7 @@ def describe_extension(path: str, package: str) -> dict[str, Any]:
 
 
 def _says_cpu_only(library: elf.Elf) -> bool:
-    """Extensions with a GPU path that was left out keep a message for it: "Not compiled with GPU support"."""
+    """Return whether a library has a message such as "Not compiled with GPU support" among its constants."""
     return any(
         elf.mentions(library, prefix, rb"(GPU|CUDA)")
         for verb in (b"compiled", b"built")

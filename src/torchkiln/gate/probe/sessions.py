@@ -17,7 +17,7 @@ from typing import Any, Mapping, Sequence
 
 from .distributions import text_of
 from .isolation import brief
-from .scripts import interpreter_of
+from .tools import interpreter_of
 
 _SHELL_SECONDS = 15
 _KERNEL_SECONDS = 60

@@ -1,4 +1,4 @@
-"""torch's own variables, some of which it reads only at the first use of a GPU or of a compiler."""
+"""Makes torch read its environment variables, some of which it otherwise reads only when it first uses a GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def names() -> list[str]:
 
 
 def refused(deadline: float) -> dict[str, str]:
-    """What torch says of each that it refuses. It costs an import for each, so ask only once something has failed."""
+    """Return torch's error for each variable whose value it refuses.
+
+    This imports torch once for each variable, so it is called only after a failure.
+    """
 
     def error_with(*kept: str) -> str | None:
         return Child(functools.partial(_read_only, kept)).wait(deadline).error

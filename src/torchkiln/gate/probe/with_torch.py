@@ -20,7 +20,10 @@ _CACHE_MODULES = ("runtime.cache_dir_utils", "runtime.runtime_utils", "utils", "
 
 
 def run(extensions: dict[str, str], modules: dict[str, str], import_seconds: float) -> Iterator[dict[str, Any]]:
-    """A use that hangs is left to the caller's deadline. The last `trying` then says which it was."""
+    """Import torch, try each use of it, and yield the results.
+
+    A use that hangs is left to the caller's deadline, and the last `trying` then names it.
+    """
     nameless = None
     if not any(os.environ.get(name) for name in ("LOGNAME", "USER", "LNAME", "USERNAME")):
         nameless = Child(_as_nameless_user)  # before the import, which may itself ask for the name
@@ -85,7 +88,7 @@ def _use_torchvision() -> None:
 
 
 def _load(path: str, extensions: dict[str, str]) -> None:
-    """Loads a library as its package would: after those of the package's own that it needs."""
+    """Load a library as its package would, after the package's other libraries that it needs."""
     import ctypes  # here, so that a Python without it can still say so
 
     siblings = {os.path.basename(each): each for each in extensions if extensions[each] == extensions[path]}
@@ -106,7 +109,7 @@ def _load(path: str, extensions: dict[str, str]) -> None:
 
 
 def _as_nameless_user() -> Iterator[dict[str, Any]]:
-    """Plays a user id that /etc/passwd lacks. Really becoming one would take root."""
+    """Import torch as if /etc/passwd lacked this user id, and yield the file that then fails, if one does."""
 
     def no_such_user(uid: int) -> pwd.struct_passwd:
         raise KeyError(f"getpwuid(): uid not found: {uid}")

@@ -1,4 +1,4 @@
-"""The folder that holds a user's converted images and running jobs."""
+"""Manages the folder that contains a user's converted images and running jobs."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ def this_host() -> str:
 
 
 def own_folder(shared_folder: str | None = None) -> Path:
-    """Not made yet. `shared_folder` is the row's setting."""
+    """Return the path of this user's folder, without creating it. `shared_folder` is the row's setting."""
     if shared_folder is None:
         return state_root().absolute() / "apptainer"
     path = os.path.expanduser(os.path.expandvars(shared_folder))
@@ -36,7 +36,7 @@ def own_folder(shared_folder: str | None = None) -> Path:
 
 
 def make_private(folder: Path) -> Path:
-    """Whoever can change an image in it can earn a pass for another."""
+    """Create the folder for this user alone, as whoever can change an image in it can make a bad one pass."""
     if re.search(r'[:,%"\\\n]', str(folder)):
         advice = "Choose another with TORCHKILN_STATE, or with slurm.shared_folder."
         raise ConfigError(f"Apptainer and Slurm cannot take {quoted(str(folder))}, for its punctuation.", advice)
@@ -49,7 +49,7 @@ def make_private(folder: Path) -> Path:
 
 @contextmanager
 def job_folder(jobs: Path) -> Iterator[Path]:
-    """Its name is the job's. The system drops its lock when this process dies, however that happens."""
+    """Create a folder for one job, and keep it locked until the block ends or this process dies."""
     jobs.mkdir(exist_ok=True)
     folder = jobs / f"torchkiln-{this_host()}-{secrets.token_hex(6)}"
     with FileLock(folder.with_suffix(".lock")):
@@ -63,7 +63,7 @@ def remove_job_folder(folder: Path) -> None:
 
 
 def remove_dead_jobs(jobs: Path, remove: Callable[[Path], None]) -> None:
-    """Those whose run was killed."""
+    """Remove the folders of jobs whose torchkiln process was killed."""
     for folder in filter(Path.is_dir, jobs.glob("torchkiln-*")):
         with suppress(FileNotFoundError):
             if f"-{this_host()}-" not in folder.name and time.time() - folder.stat().st_mtime < OTHER_HOSTS_SECONDS:

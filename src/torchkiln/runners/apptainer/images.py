@@ -1,4 +1,4 @@
-"""Images in Apptainer's form: each is converted once, and the most recently used are kept."""
+"""Converts images to Apptainer's format once, and keeps the most recently used."""
 
 import fcntl
 import os
@@ -23,7 +23,7 @@ UNCOMPRESSED = "--mksquashfs-args=-noI -noD -noF -noX"
 
 
 class Images:
-    """Each has a folder that is named after its digest, and appears there only when it is whole."""
+    """Caches converted images. Each has a folder named after its digest, which appears only when it is complete."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "images"
@@ -37,13 +37,16 @@ class Images:
         progress: Progress,
         stop: threading.Event,
     ) -> Iterator[Path]:
-        """`source` may fill the folder that it is given, and says what Apptainer is to convert."""
+        """Yield the path of a converted image, and keep it from being removed meanwhile.
+
+        If it is not cached, `source` is called with a scratch folder, and returns what Apptainer is to convert.
+        """
         entry = self._entry(digest)
         self._folder.mkdir(exist_ok=True)
         with entry.with_suffix(".lock").open("a+") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             if not entry.exists():
-                with self._turn_to_convert(stop) as work:
+                with self._conversion_lock(stop) as work:
                     if not entry.exists():
                         self.remove(keep=KEPT - 1)
                         converted = _convert(source(work), work, apptainer, progress, stop)
@@ -53,7 +56,7 @@ class Images:
             yield next(entry.iterdir())
 
     def remove(self, keep: int = 0) -> int:
-        """All but the `keep` most recently used, and none that is in use. Counts them."""
+        """Remove the unused images except the `keep` most recent, and return how many were removed."""
         entries = [path for path in self._folder.glob("sha*") if path.is_dir()]
         entries.sort(key=os.path.getmtime, reverse=True)
         return sum(map(_remove_if_unused, entries[keep:]))
@@ -66,23 +69,23 @@ class Images:
         return self._folder / digest.replace(":", "-")
 
     @contextmanager
-    def _turn_to_convert(self, stop: threading.Event) -> Iterator[Path]:
-        """One at a time, as a cluster's login node is shared."""
+    def _conversion_lock(self, stop: threading.Event) -> Iterator[Path]:
+        """Wait until no other conversion runs, as a cluster's login node is shared, and yield a scratch folder."""
         lock, work = FileLock(self._folder / "converting.lock"), self._folder / f"converting-{this_host()}"
-        with ExitStack() as held:
+        with ExitStack() as stack:
             while not lock.is_locked:
                 if stop.is_set():
                     raise KeyboardInterrupt
                 with suppress(Timeout):
-                    held.enter_context(lock.acquire(timeout=0.2))
-            held.callback(remove_folder, work)
+                    stack.enter_context(lock.acquire(timeout=0.2))
+            stack.callback(remove_folder, work)
             remove_folder(work)  # a killed run's
             work.mkdir()
             yield work
 
 
 def _convert(source: str, work: Path, apptainer: Apptainer, progress: Progress, stop: threading.Event) -> Path:
-    """A folder that holds only the image."""
+    """Convert an image, and return a folder that contains only the result."""
     result = work / "result"
     result.mkdir()
     if apptainer.can_mount_sif:

@@ -1,4 +1,4 @@
-"""The `apptainer` command, or `singularity`: how to start a job with it, and how it says that it could not."""
+"""Builds the `apptainer` or `singularity` command for a job, and interprets its errors."""
 
 import os
 import re
@@ -50,16 +50,19 @@ class Apptainer:
 
     @cached_property
     def can_mount_sif(self) -> bool:
-        """If not, it would unpack the file anew for every job."""
+        """Return whether Apptainer can mount a SIF file here. If not, it would unpack the file for every job."""
         is_setuid = "_SUID_INSTALL=1" in self.output("buildcfg")
         return is_setuid or os.access("/dev/fuse", os.R_OK | os.W_OK)
 
     def variable(self, name: str) -> str:
-        """The host's variable that becomes `name` in the container. Unlike --env, it needs no quoting."""
+        """Return the host's variable that becomes `name` in the container. Unlike --env, it needs no quoting."""
         return f"{'APPTAINER' if self.version.startswith('apptainer') else 'SINGULARITY'}ENV_{name}"
 
     def command(self, job: Job, image: Path, folder: Path, options: list[str]) -> list[str]:
-        """`folder` holds the job's files, and becomes its home and /tmp: Apptainer's own have 64 MB."""
+        """Return the command for a job.
+
+        `folder` has the job's files, and provides its home and /tmp, because Apptainer's own have only 64 MB.
+        """
         # Not for inspection: --nv also brings the host's libGL, which would hide that the image lacks it.
         gpus = ["--nv"] if job.gpus else []
         return [
@@ -72,7 +75,7 @@ class Apptainer:
         ]
 
     def outcome(self, ended: Outcome) -> Outcome:
-        """What a shell would answer where the image is at fault, and an error where the machine is."""
+        """Give an image that cannot start a shell's exit code, 126 or 127. Raise MachineError if Apptainer failed."""
         said = refusal_of(ended)
         if ended.exit_code != 0 and (unreadable := _IMAGE_UNREADABLE.search(ended.output)):
             advice = "That says nothing about the image. Check that filesystem, and run again."
@@ -91,7 +94,7 @@ class Apptainer:
 
 
 def refusal_of(ended: Outcome) -> str:
-    """Apptainer's own last words, if it was what failed."""
+    """Return Apptainer's own error message, if it was Apptainer that failed and not the job."""
     if ended.exit_code not in (1, 255):
         return ""
     if never_started := _NEVER_STARTED.search(ended.output):

@@ -91,13 +91,13 @@ class ApptainerRunner(Runner):
         return Subject(runner, config, f"Digest {found.digest}", found.digest)
 
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
-        return find_local_gpus(claims, wanted, card_locks.is_held)
+        return find_local_gpus(claims, wanted, card_locks.is_reserved)
 
     def require_architecture(self, architecture: Architecture) -> None:
         require_own_architecture(architecture)
 
-    def hold(self, gpus: Gpus) -> AbstractContextManager[object]:
-        return card_locks.hold(gpus)
+    def reserve(self, gpus: Gpus) -> AbstractContextManager[object]:
+        return card_locks.reserve(gpus)
 
     @contextmanager
     def fetch(self, image: ImageConfig) -> Iterator[None]:
@@ -130,7 +130,7 @@ class ApptainerRunner(Runner):
         self.closed.set()
 
     def _exports(self, job: Job) -> list[str]:
-        """The lines of the script that set the container's variables."""
+        """Return the lines of the job's script that set the container's variables."""
         variable, env = self.apptainer.variable, dict(job.env)
         lines = [ASK_FOR_CARDS] if job.gpus else []
         if job.gpus and job.gpus.ids:  # --nv brings every card
@@ -187,7 +187,10 @@ class ApptainerRunner(Runner):
         (folder / "job.sh").write_text(script, encoding="utf-8")
 
     def _do_without(self, refusal: str) -> bool:
-        """Sites allow different things, and only the node that runs a job can tell. True if it is worth another try."""
+        """Change the options to avoid what this site refused, and return whether to try again.
+
+        Sites allow different things, and only the node that runs a job can tell.
+        """
         if "capability set" in refusal and USER_NAMESPACE[0] not in self._options:  # root in a container
             self._options += USER_NAMESPACE
         elif "network" in refusal.lower() and OWN_NETWORK[0] in self._options:
@@ -202,7 +205,10 @@ class ApptainerRunner(Runner):
         return True
 
     def _source(self, reference: str, work: Path) -> str:
-        """torchkiln downloads the image itself, so its logins and certificates apply, and none reaches Apptainer."""
+        """Download an image for Apptainer to convert.
+
+        torchkiln does this itself, so that its logins and certificates apply and none reaches Apptainer.
+        """
         if Path(reference).is_absolute():
             return reference
         name, _, digest = reference.partition("@")

@@ -1,4 +1,4 @@
-"""A SIF file that a user gives to `check`."""
+"""Reads a SIF file that a user gives to `check`."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from torchkiln.runners.apptainer.program import Apptainer
 
 
 def read_sif(apptainer: Apptainer, path: Path) -> ImageConfig:
-    """With the settings of the image that it was converted from. One from a definition file has none."""
+    """Return the config of the image that a SIF file was converted from. One from a definition file has no settings."""
     if not path.is_file():
         raise ConfigError(f"There is no file {path}.")
     with path.open("rb") as file:

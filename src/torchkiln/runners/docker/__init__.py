@@ -1,1 +1,1 @@
-"""The runner for a Docker engine."""
+"""Contains the runner for a Docker engine."""

@@ -30,7 +30,7 @@ from torchkiln.runners.base import (
     Setup,
     Subject,
 )
-from torchkiln.runners.card_locks import hold, is_held
+from torchkiln.runners.card_locks import is_reserved, reserve
 from torchkiln.runners.cards import Card, named, pick
 from torchkiln.runners.docker.gpus import (
     HELPER_IMAGE,
@@ -40,9 +40,9 @@ from torchkiln.runners.docker.gpus import (
     is_wsl,
     no_access,
     take_inventory,
+    toolkit_error,
     unmet_requirement,
 )
-from torchkiln.runners.docker.toolkit import toolkit_error
 from torchkiln.runners.faults import killed_for_memory
 from torchkiln.target import AMD64, ARCHITECTURES, Architecture
 
@@ -56,7 +56,7 @@ CRASHES = (132, 133, 134, 135, 136, 139)  # 128 + SIGILL, SIGTRAP, SIGABRT, SIGB
 
 class DockerRunner(Runner):
     def __init__(self, engine: Engine, helper_image: str | None = None) -> None:
-        """`helper_image` is any image with glibc. It lists the cards if the engine has it, or cannot pull Debian's."""
+        """Create a runner. `helper_image` is any image with glibc, in which nvidia-smi can be run to list the cards."""
         self._engine = engine
         self._helper_image = helper_image or HELPER_IMAGE
         self._inventory: Inventory | NoGpu | None = None
@@ -100,7 +100,7 @@ class DockerRunner(Runner):
             if is_stale or any(card.trouble_for(claims.cuda) for card in self._inventory.cards):
                 self._inventory = None
         cards = self.cards()
-        return cards if isinstance(cards, NoGpu) else pick(cards, claims, wanted, is_held)
+        return cards if isinstance(cards, NoGpu) else pick(cards, claims, wanted, is_reserved)
 
     def require_architecture(self, architecture: Architecture) -> None:
         if architecture not in self._runnable:
@@ -111,7 +111,7 @@ class DockerRunner(Runner):
         return self._engine.architecture != architecture
 
     def check_requirements(self, found: Gpus | NoGpu, image_env: Callable[[], Mapping[str, str]]) -> Gpus | NoGpu:
-        """Asks NVIDIA's toolkit. Reading the variables may take a pull, so that is done only where there are cards."""
+        """Ask NVIDIA's toolkit whether it accepts the image. This may pull it, so it is skipped without cards."""
         if isinstance(found, NoGpu) or not isinstance(self._inventory, Inventory):
             return found
         env = image_env()
@@ -125,8 +125,8 @@ class DockerRunner(Runner):
         )
 
     @contextmanager
-    def hold(self, gpus: Gpus) -> Iterator[None]:
-        with hold(gpus):
+    def reserve(self, gpus: Gpus) -> Iterator[None]:
+        with reserve(gpus):
             remove_leftovers(self._engine)  # a killed gate lets go of its lock, but its container keeps the card
             yield
 
@@ -179,7 +179,7 @@ class DockerRunner(Runner):
 
 
 def _pull_from_index(engine: Engine, name: str, digest: str, architecture: Architecture, progress: Progress) -> str:
-    """A name for that platform's image alone, or `name` if it has none. To an engine, a tag means one platform."""
+    """Pull one platform's image from an index and return its name by digest, or `name` if there is no such image."""
     repository = Repository(Connection(references.split_image(name)[0], engine.calls_insecure))
     own = repository.manifest(digest).platforms.get(architecture.platform)
     if own is None:
@@ -190,7 +190,7 @@ def _pull_from_index(engine: Engine, name: str, digest: str, architecture: Archi
 
 
 def _not_started(job: Job, said: str) -> Outcome:
-    """What a shell would answer where the image is at fault, and an error where the machine is."""
+    """Give an image that cannot start a shell's exit code, 126 or 127. Raise MachineError if the engine failed."""
     program = (*(job.image.entrypoint if job.through_entrypoint else ()), *job.command)[0]
     if f'exec: "{program}"' in said:  # and not one of the engine's own programs
         return Outcome(127 if NO_SUCH_COMMAND.search(said) else 126, said)

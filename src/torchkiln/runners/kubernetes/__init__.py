@@ -1,1 +1,1 @@
-"""The runner for a cluster. It needs the `kubernetes` extra."""
+"""Contains the runner for a Kubernetes cluster, which needs the `kubernetes` extra."""

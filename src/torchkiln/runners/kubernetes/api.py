@@ -1,4 +1,4 @@
-"""The few calls that the runner makes to a cluster. docs/kubernetes.md has the Role that allows exactly these."""
+"""Makes the runner's few calls to a cluster. docs/kubernetes.md has the Role that allows exactly these."""
 
 import json
 import os
@@ -22,7 +22,7 @@ KUBECONFIG_HINT = "Set KUBECONFIG, or `context` under [kubernetes]. `kubectl con
 
 
 class ApiError(MachineError):
-    """A call that failed. `status` is HTTP's, or 0 if nothing answered."""
+    """Reports a failed call. `status` is the HTTP status, or 0 if nothing answered."""
 
     def __init__(self, doing: str, status: int, said: str) -> None:
         if status == 0:
@@ -41,7 +41,7 @@ class ApiError(MachineError):
 
 
 class Cluster:
-    """One namespace. Objects are plain JSON, so a template may use fields that the client has not heard of."""
+    """Talks to one namespace. Objects are plain JSON, so a template may use fields that the client does not know."""
 
     def __init__(self, settings: Kubernetes) -> None:
         configuration = client.Configuration()
@@ -78,7 +78,7 @@ class Cluster:
         return next(iter(pods["items"]), None)
 
     def events(self, about: str) -> list[Manifest]:
-        """Oldest first."""
+        """Return the events about an object, oldest first."""
         selector = f"involvedObject.name={about}"
         events = self._json("list events", self._core.list_namespaced_event, self.namespace, field_selector=selector)
         return sorted(events["items"], key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")

@@ -1,4 +1,4 @@
-"""The manifests for one run: the user's pod template, completed into a batch Job and its ConfigMaps."""
+"""Completes the user's pod template into the manifests of a batch Job and its ConfigMaps."""
 
 import base64
 import copy
@@ -74,7 +74,7 @@ class Template(BaseModel):
 
 
 def read_template(path: Path | None) -> Manifest:
-    """Takes a Pod, a PodTemplate, or just their `metadata` and `spec`."""
+    """Read a pod template, which may be a Pod, a PodTemplate, or only their `metadata` and `spec`."""
     try:
         document = yaml.safe_load(path.read_bytes()) if path else None
     except OSError as error:
@@ -101,7 +101,7 @@ def read_template(path: Path | None) -> Manifest:
 
 
 def job_manifest(name: str, job: Job, template: Manifest, *, deadline: int, keep: int) -> Manifest:
-    """The cluster ends this Job after `deadline` seconds, and deletes it `keep` seconds after its end."""
+    """Return a Job that the cluster ends after `deadline` seconds, and deletes `keep` seconds after its end."""
     metadata, pod = copy.deepcopy(template["metadata"]), copy.deepcopy(template["spec"])
     metadata["labels"] |= LABELS
     container = pod["containers"][0] if pod["containers"] else Container().model_dump()
@@ -146,7 +146,7 @@ def job_manifest(name: str, job: Job, template: Manifest, *, deadline: int, keep
 
 
 def keep_off_gpu_nodes(manifest: Manifest) -> None:
-    """Takes from a Job all that leads its pod to a GPU node, be it the template's or ours."""
+    """Remove the tolerations, selectors and affinity that would lead a Job's pod to a GPU node."""
     pod = manifest["spec"]["template"]["spec"]
     pod["tolerations"] = [each for each in pod["tolerations"] if not str(each.get("key")).startswith(GPU_NODE_KEYS)]
     selector = pod["nodeSelector"]
@@ -157,7 +157,7 @@ def keep_off_gpu_nodes(manifest: Manifest) -> None:
 
 
 def replaced_user(job: Job, template: Manifest) -> str | None:
-    """The image's user, if this job's pod runs as the stand-in instead."""
+    """Return the image's user, if this job's pod runs as the stand-in user instead."""
     pod = copy.deepcopy(template["spec"])
     container = pod["containers"][0] if pod["containers"] else Container().model_dump()
     user = job.image.user.partition(":")[0]
@@ -179,7 +179,7 @@ def files_manifests(name: str, job: Job, owner_uid: str) -> list[Manifest]:
 
 
 def _shares(name: str, job: Job) -> dict[str, dict[str, bytes]]:
-    """The job's files, by the name of the ConfigMap that holds them."""
+    """Divide a job's files among ConfigMaps, and return them by the name of each ConfigMap."""
     if (size := sum(map(len, job.files.values()))) > MOST_FILES_BYTES:
         raise ConfigError(
             f"`test_files` and `test_packages` come to {size_text(size)} when packed, "
@@ -195,7 +195,7 @@ def _shares(name: str, job: Job) -> dict[str, dict[str, bytes]]:
 
 
 def _as_text(value: str) -> str:
-    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` into `$`."""
+    """Escape `$`, as Kubernetes expands `$(NAME)` in commands and variables."""
     return value.replace("$", "$$")
 
 
@@ -228,7 +228,10 @@ def _set_resources(pod: Manifest, container: Manifest, gpus: int) -> None:
 
 
 def _restrict(pod: Manifest, container: Manifest, job: Job) -> bool:
-    """Meets Pod Security `restricted`, where the template does not say otherwise. True if the user is a stand-in."""
+    """Make a pod meet Pod Security `restricted`, unless the template says otherwise.
+
+    Return whether that took a stand-in for the image's user.
+    """
     shared, own = pod["securityContext"], container["securityContext"]
     shared.setdefault("seccompProfile", {"type": "RuntimeDefault"})
     own.setdefault("allowPrivilegeEscalation", bool(own.get("privileged")))

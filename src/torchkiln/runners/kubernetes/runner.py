@@ -44,7 +44,7 @@ WAIT_VARIABLE = "TORCHKILN_KUBERNETES_WAIT"
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds. None of it counts against a step's own timeout."""
+    """Sets how many seconds to wait for the cluster. None of this counts against a step's own timeout."""
 
     start: int = 3600  # for a queue and a pull
     stuck: int = 900  # for a node or for quota; an autoscaler gives a new node as long
@@ -104,7 +104,10 @@ class KubernetesRunner(Runner):
         return self._where_allowed(job, self._run)
 
     def _where_allowed(self, job: Job, start: Callable[[Job], T]) -> T:
-        """A pod without a GPU tolerates GPU nodes, which may be all there are, until the cluster refuses that."""
+        """Start a job, and try again off the GPU nodes if the cluster reserves those.
+
+        A pod without a GPU first tolerates GPU nodes, because they may be all that there are.
+        """
         if job.gpus or self._gpu_nodes_are_reserved:
             return start(job)
         try:
@@ -140,7 +143,7 @@ class KubernetesRunner(Runner):
         return replace(outcome, replaced_user=user, replaced_user_hint=hint)
 
     def close(self) -> None:
-        """From any thread: deletes the live Jobs, and makes `run` raise KeyboardInterrupt from now on."""
+        """Delete the running Jobs, and make `run` raise KeyboardInterrupt from now on. Any thread may call this."""
         self._closed.set()
         for name in self._live.copy():
             self._delete(name)
@@ -165,7 +168,7 @@ class KubernetesRunner(Runner):
         return created or self._retry(partial(self._cluster.job, name))
 
     def _create(self, create: Callable[[], Manifest]) -> Manifest | None:
-        """Waits for quota that others hold. None if an earlier try arrived, though its answer did not."""
+        """Create an object, waiting for quota if needed. Return None if an earlier try had already created it."""
         wait = _Wait(self._timeouts, self._progress)
         while True:
             try:
@@ -173,9 +176,9 @@ class KubernetesRunner(Runner):
             except ApiError as error:
                 if error.status == 409 and "already exists" in error.said:
                     return None
-                if error.status not in (403, 409) or not status.may_pass(error.said):
+                if error.status not in (403, 409) or not status.is_transient(error.said):
                     raise
-                wait.bear(status.Waiting(error.said, status.REFUSED_HINT, stuck=True))
+                wait.report(status.Waiting(error.said, status.REFUSED_HINT, stuck=True))
             self._pause(1)
 
     def _follow(self, name: str, job: Job) -> Outcome:
@@ -197,7 +200,7 @@ class KubernetesRunner(Runner):
             if isinstance(state, status.Ended):
                 return Outcome(state.exit_code, state.never_started or self._log(pod_name), node)
             if isinstance(state, status.Waiting):
-                wait.bear(state)
+                wait.report(state)
             elif time.monotonic() >= out_of_time_at or (job.kill_at and job.kill_at in self._log(pod_name)):
                 # A lost node looks like a hung command, but gives no log, so this raises for it.
                 return Outcome(None, self._log(pod_name), node)
@@ -214,7 +217,7 @@ class KubernetesRunner(Runner):
         return [event.get("message", "") for event in events if event.get("type") == "Warning"]
 
     def _retry(self, call: Callable[[], T]) -> T:
-        """Sits out a short outage. A cluster that has never answered is more likely a wrong address."""
+        """Repeat a call during a short outage. A cluster that has never answered more likely has a wrong address."""
         give_up_at = time.monotonic() + (self._timeouts.outage if self._has_answered else 2)
         while True:
             try:
@@ -229,7 +232,7 @@ class KubernetesRunner(Runner):
                 return result
 
     def _delete(self, name: str) -> None:
-        """Never raises, so that it hides neither a result nor another error."""
+        """Delete a Job. This never raises, so that it hides neither a result nor another error."""
         try:
             self._cluster.delete_job(name)
         except ApiError as error:
@@ -239,14 +242,14 @@ class KubernetesRunner(Runner):
 
 
 class _Wait:
-    """The clocks of one wait for the cluster."""
+    """Times one wait for the cluster, reports its reason, and gives up when it has lasted too long."""
 
     def __init__(self, timeouts: Timeouts, progress: Progress) -> None:
         self._timeouts, self._progress = timeouts, progress
         self._since = self._moved_at = time.monotonic()
         self._told = ""
 
-    def bear(self, waiting: status.Waiting) -> None:
+    def report(self, waiting: status.Waiting) -> None:
         now = time.monotonic()
         if not waiting.stuck:
             self._moved_at = now

@@ -1,4 +1,4 @@
-"""What the status of a Job and its pod means: wait, the command's result, or the cluster's fault.
+"""Interprets the status of a Job and its pod: still waiting, a result of the command, or a fault of the cluster.
 
 Only a command that ran to its own end, or that the image lacks, says anything about the image.
 """
@@ -39,7 +39,7 @@ NOT_EXECUTABLE = re.compile(r'exec: ".*(permission denied|is a directory)|exec f
 
 
 class PodRefused(MachineError):
-    """The cluster took the Job, and will never take its pod."""
+    """Reports that the cluster accepted a Job, and will never accept its pod."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Ended:
     never_started: str = ""  # the runtime's message, in which case there is no log
 
 
-def may_pass(refusal: str) -> bool:
-    """Whether the same request can succeed later. A quota that others have used up can; one too small cannot."""
+def is_transient(refusal: str) -> bool:
+    """Return whether a refused request can succeed later, as when others have used up a quota that is large enough."""
     quota = re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", refusal)
     if not quota:
         return bool(PASSING_TROUBLE.search(refusal))
@@ -77,7 +77,7 @@ def without_pod(job: Manifest, warnings: Warnings) -> Waiting:
     refusal = "".join(warnings()[-1:])
     if not refusal:
         return Waiting("the Job has no pod yet")
-    if may_pass(refusal):
+    if is_transient(refusal):
         return Waiting(refusal, REFUSED_HINT, stuck=True)
     raise PodRefused(f"The cluster refused the gate's pod: {refusal}", REFUSED_HINT)
 
@@ -113,11 +113,11 @@ def _before_start(waiting: Manifest, warnings: Warnings) -> Waiting:
     if reason in PULL_FAILURES:
         if reason == "ImagePullBackOff":  # older nodes give the cause only as an event
             said = next((text for text in reversed(warnings()) if "Failed to pull" in text), said)
-        if may_pass(said):
+        if is_transient(said):
             return Waiting(said, PULL_HINT, stuck=True)
         raise MachineError(f"The cluster cannot pull the image: {said}", PULL_HINT)
     if reason in CREATE_FAILURES:
-        if may_pass(said):
+        if is_transient(said):
             return Waiting(said, stuck=True)
         raise MachineError(f"The cluster cannot start the gate's container: {said}", "Check the pod template.")
     # An event outlives its cause, so it may explain a long wait but never cuts one short.

@@ -1,1 +1,0 @@
-"""Submits the Apptainer runner's jobs to Slurm."""
