@@ -46,7 +46,11 @@ def test_it_trains_as_any_user_and_then_runs_the_users_tests(engine, torch_image
     assert verdict.output == "on the way\n"
     skipped = ["cuBLAS half", "Triton operator", "torch.compile"]
     assert [each.name for each in verdict.trials if each.result != "passed"] == skipped and len(verdict.trials) == 13
-    assert [entry.partition(" (")[0] for entry in verdict.not_run] == [*skipped, "gpu_test: nvidia-smi"]
+    assert [entry.partition(" (")[0] for entry in verdict.not_run] == [
+        *skipped,
+        "the image's own command",
+        "gpu_test: nvidia-smi",
+    ]
 
 
 def test_each_trial_notices_wrong_numbers_and_torch_compile_works_for_any_user(engine, torch_image):

@@ -5,11 +5,20 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 
 from torchkiln.gate.checks import advice
 from torchkiln.gate.checks.facts import Case, is_in_volume
+from torchkiln.gate.command_output import (
+    ALWAYS_A_FAULT,
+    CODE_CANNOT_LOAD,
+    COMMAND_NOT_FOUND,
+    NEEDS_GPU,
+    NEEDS_NETWORK,
+    SUPERVISOR_GAVE_UP,
+    CommandOutput,
+)
 from torchkiln.gate.findings import Finding, listed
 from torchkiln.gate.host_faults import NOT_AT_HOME, SHUT_OUT
 from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
@@ -22,57 +31,21 @@ FIRST_EPHEMERAL_PORT = 32768
 SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 INTERACTIVE = re.compile(rf"{'|'.join(SHELLS)}|i?python[\d.]*")
 INITS = ("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "s6-svscan")  # they pass signals on
-# Bases such as NVIDIA's expose these for tools that their users may start by hand.
-TOOL_PORTS = {"22/tcp": "sshd", "6006/tcp": "tensorboard", "8888/tcp": "jupyter|notebook"}
+# Bases such as NVIDIA's expose these for tools that their users may start by hand, and for torch.distributed.
+TOOL_PORTS = {"22/tcp": "sshd", "6006/tcp": "tensorboard", "8888/tcp": "jupyter|notebook", "29500/tcp": "c10d"}
 
-COMMAND_NOT_FOUND = re.compile(
-    r"command not found|: not found|bad interpreter|exec format error|(python[\d.]*|: \d+|: \.): can(no|')t open"
-    r"|^(exec|env|\S*/env|\S*sh|\[FATAL tini.*)\b.*: (No such file or directory|Permission denied)",
-    re.IGNORECASE,
-)
-CODE_CANNOT_LOAD = re.compile(
-    r"^(\w+\.)*(Import|ModuleNotFound|Syntax|Indentation|Tab)Error\b|: No module named |Could not import module"
-    r"|error while loading shared libraries"
-)
-# No argument or input that a user could give makes these go away.
-ALWAYS_A_FAULT = re.compile(r"PermissionError|NameError|AttributeError: module ")
-EXCEPTION = re.compile(r"(\w+\.)*\w*(Error|Exception|Exit|Interrupt)\b")
-NEEDS_GPU = re.compile(
-    rf"{advice.NEEDS_DRIVER.pattern}|cannot use CUDA|cuda\.is_available|\b(no|needs? an?|requires? an?) (NVIDIA )?GPU"
-    r"|\b(CUDA|GPUs?)( \w+){0,2} (not (available|found|detected)|required|unavailable)|NVMLError|infer device type"
-    r"|not able to use GPU",
-    re.IGNORECASE,
-)
-SECRET = r"(token|api.?key|secret|password|credential|licen[sc]e)"
-NEEDS = {
-    "a network": re.compile(
-        r"name resolution|Name or service not known|Network is unreachable|NameResolutionError|gaierror"
-        r"|(resolve|translate) host|Connection refused|Connect(ion)?(Refused)?Error|Max retries exceeded"
-        r"|(couldn't|could not|cannot|can't|unable to|failed to) connect|LocalEntryNotFound|connect call failed",
-        re.IGNORECASE,
-    ),
-    "arguments": re.compile(r"arguments are required|Missing (argument|option|command)", re.IGNORECASE),
-    "a secret or a variable": re.compile(
-        r"KeyError: '[A-Z][A-Z\d_]+'|(?i:env(ironment)?[ _]var)|: unbound variable|parameter (null or )?not set"
-        r"|(?i:field required|invalid token|unauthorized)|/run/secrets|\.env\b"
-        rf"|(?i:{SECRET}.*\b(not (set|found|provided)|must be|required|missing)|\b(set|missing|no|provide)\b.*{SECRET})"
-        r"|\b[A-Z][A-Z\d]*_[A-Z\d_]+\b.* (not set|must be set|is required|is missing|is unset)"
-    ),
-    "a mounted folder": re.compile(r"\b(mount(ed)?|volume)\b|Read-only file system", re.IGNORECASE),
-    "a display": re.compile(r"\bDISPLAY\b|(open|connect to) display"),
-    "more GPU memory": re.compile(r"CUDA (error: )?out of memory"),
-}
-USAGE = re.compile(r"^usage\b", re.IGNORECASE | re.MULTILINE)
-WRONG_ARGUMENTS = re.compile("unrecognized arguments|No such option|invalid choice")
-FAILED_PATH = re.compile(
-    r"(?:No such file or directory|Permission denied): ['\"]?([^'\"\n]+)"
-    r"|([^\s'\":]*/[^\s'\":]+)['\"]?:? (?:No such file|does not exist|not found)"
-)
+# Platforms mount users' code and data here, though few images declare these as volumes.
+USUAL_MOUNTS = ("/workspace", "/mnt", "/opt/ml")
+HOME_OR_CACHE = re.compile(r"^/(home|root|nonexistent)\b|/\.")
+SET_BY_THE_SHELL = ("HOME", "HOSTNAME", "PATH", "PWD")
 FIX_COMMAND = (
     "Install that program, or correct ENTRYPOINT and CMD. A script must be executable, and have LF line endings and a "
     "`#!` line for a program that the image has."
 )
-LISTS_FOLDER = "import os, sys; print('GATE_FILES', any(name[0] != '.' for name in os.listdir(sys.argv[1])))"
+LISTS_FOLDER = """
+import os, sys
+print("GATE_FILES", any(not name.startswith((".", "README")) for name in os.listdir(sys.argv[1])))
+"""
 
 
 @dataclass(frozen=True)
@@ -83,6 +56,7 @@ class Report:
     reads_input: bool = False
     open_ports: tuple[str, ...] = ()
     loopback_ports: tuple[str, ...] = ()  # those that are listened on only there
+    answers: bool = False  # a request to an exposed port got a reply
     healthy: bool = False
     health_cannot_run: bool = False
     health_output: str = ""
@@ -123,8 +97,9 @@ def start_image(launcher: Launcher, case: Case) -> Start:
         return _not_judged(launcher.runner.cannot_start or "Python starts only behind the entrypoint")
     before_stop = outcome.output.partition('"stopping": true')[0]
     output = scrub(without_markers(before_stop, "GATE_START"), image.env)
-    run = Run(case, report, replace(outcome, output=output), on_gpu=launcher.gpus is not None)
-    return replace(run.judge(partial(_has_files, launcher, case.facts.executable)), output=output)
+    has_files = partial(_has_files, launcher, case.facts.executable)
+    run = Run(case, report, replace(outcome, output=output), launcher.gpus is not None, has_files)
+    return replace(run.judge(), output=output)
 
 
 def _job(launcher: Launcher, python: str) -> Job:
@@ -159,38 +134,31 @@ def _not_judged(why: str) -> Start:
 
 @dataclass(frozen=True)
 class Run:
-    """One run of the image's command, with the rules that judge it."""
+    """Judges one run of the image's command."""
 
     case: Case
     report: Report
     outcome: Outcome
-    on_gpu: bool = False
+    on_gpu: bool
+    has_files: Callable[[str], bool]  # asks the image whether a folder has anything in it
 
     @property
     def image(self) -> ImageConfig:
         return self.case.image
 
-    @property
-    def lines(self) -> list[str]:
-        return [line.strip().replace("\r", "\\r") for line in self.outcome.output.split("\n") if line.strip()]
+    @cached_property
+    def output(self) -> CommandOutput:
+        return CommandOutput(self.outcome.output)
 
     @property
     def cause(self) -> str:
-        """Return the line that says why it failed: the last exception of a recent traceback, or the last line."""
-        if self.report.exec_error:
-            return self.report.exec_error
-        for line in reversed(self.lines[-30:]):
-            if EXCEPTION.match(line):
-                return line[:300]
-        lines = [line for line in self.lines if "to pass options in shebang" not in line]  # env's hint, after its error
-        return "".join(lines[-1:])[-300:]
+        return scrub(self.report.exec_error or self.output.cause, self.image.env)
 
     @property
     def is_listening(self) -> bool:
         return bool(set(self.image.ports).intersection(self.report.open_ports + self.report.loopback_ports))
 
-    def judge(self, has_files: Callable[[str], bool]) -> Start:
-        """Judge the run. `has_files` says whether the image has anything in a folder."""
+    def judge(self) -> Start:
         if self.report.stopping or self.outcome.exit_code is None:
             return self._judge_running()
         code, ending = self.outcome.exit_code, f"exit code {self.outcome.exit_code}"
@@ -200,18 +168,13 @@ class Run:
             return _not_judged("it is a shell or a REPL")
         if code == 0 and not _promises_a_server(self.image):
             return Start("ran to its end")
-        if finding := self._broken_program():
-            return Start(ending, (finding,))
-        if need := self._unmet_need():
-            return _not_judged(f"it needs {need}")
-        if self.outcome.replaced_user:
-            return _not_judged(f"it exited under a stand-in for its user, {self.outcome.replaced_user}")
-        if need := self._mount_need(has_files):
-            return _not_judged(f"it needs {need}")
+        if excuse := self._excuse():
+            return _not_judged(excuse)
+        if self._lacks_code() or ALWAYS_A_FAULT.match(self.cause):
+            return Start(ending, (self._failure(),))
         said = f"{ending}: {self.cause}" if self.cause else f"{ending}, and no output."
-        if ALWAYS_A_FAULT.match(self.cause):
-            return Start(ending, (self._failure(self._fix_for_error()),))
-        if not (self.image.healthcheck or self.image.ports):
+        has_crashed_with_a_port = bool(self.image.ports) and self.output.has_exception
+        if not (_promises_a_server(self.image) or has_crashed_with_a_port):
             return _not_judged(f"it ended with {said.rstrip('.')}")
         declared = "a health check" if self.image.healthcheck else f"port {listed(self.image.ports)}"
         seen = f"The image declares {declared}, but `docker run` ends with {said}"
@@ -219,12 +182,8 @@ class Run:
 
     def _judge_running(self) -> Start:
         report = self.report
-        # A supervisor, or uvicorn's reloader, outlives a worker that cannot load.
-        has_crashed = not report.healthy and bool(self.image.healthcheck or self.image.ports)
-        if self.is_listening:
-            has_crashed = has_crashed and self.cause in "".join(self.lines[-1:])
-        if has_crashed and CODE_CANNOT_LOAD.search(self.cause) and (finding := self._broken_program()):
-            return Start("its server cannot load", (finding,))
+        if finding := self._dead_worker():
+            return Start("its server does not start", (finding,))
         findings = (*self._health_findings(), *self._port_findings(), *self._stop_findings())
         if report.healthy:
             return Start("healthy", findings)
@@ -236,61 +195,83 @@ class Run:
             return _not_judged(f"it was not listening after {report.seconds:.0f} s")
         return Start(f"still running after {report.seconds:.0f} s", findings)
 
-    def _broken_program(self) -> Finding | None:
-        """Return a finding if a program or a module is absent or broken, which no argument or mount would change."""
-        cause = self.cause
-        is_not_found = bool(self.report.exec_error or COMMAND_NOT_FOUND.search(cause))
-        if not (is_not_found or CODE_CANNOT_LOAD.search(cause)):
+    def _dead_worker(self) -> Finding | None:
+        """Return a finding if the server has failed behind a process that lives on, such as supervisord."""
+        if self.report.healthy or self.report.answers or not (self.image.healthcheck or self.image.ports):
             return None
-        if not self.on_gpu and advice.NEEDS_DRIVER.search(cause):
+        gave_up = next(filter(SUPERVISOR_GAVE_UP.search, self.output.lines), None)
+        cannot_load = bool(CODE_CANNOT_LOAD.search(self.cause))
+        if self.is_listening:  # uvicorn's reloader keeps the port of a worker that has died
+            gave_up, cannot_load = None, cannot_load and self.cause in self.output.lines[-1:]
+        if not (gave_up or cannot_load) or self._excuse():
             return None
-        if self._is_stand_ins_fault(cause) or self._code_is_mounted(cause):
-            return None
-        return self._failure(FIX_COMMAND if is_not_found else self._fix_for_error())
+        if cannot_load:
+            return self._failure()
+        seen = f"The image's server does not stay up: {self.cause if self.output.has_exception else gave_up}"
+        return Finding("start-fails", "error", seen, self._fix_for_exit())
 
-    def _failure(self, fix: str) -> Finding:
+    def _lacks_code(self) -> bool:
+        """Return whether a program, a module or a library is absent or cannot be loaded."""
+        return bool(self.report.exec_error or self.output.is_program_missing or CODE_CANNOT_LOAD.search(self.cause))
+
+    def _failure(self) -> Finding:
+        fix = advice.for_error(self.case, self.cause, self.output.traceback)
+        if self.report.exec_error or self.output.is_program_missing:
+            fix = FIX_COMMAND
         return Finding("start-fails", "error", f"`docker run` fails: {self.cause}", fix)
 
-    def _fix_for_error(self) -> str:
-        return advice.for_error(self.case, self.cause, re.findall(r'File "([^"]+)", line', self.outcome.output))
+    def _excuse(self) -> str | None:
+        """Return why the failure says nothing about the image, if the gate's own limits may have caused it."""
+        if need := self._need():
+            return f"it needs {need}"
+        if self.outcome.replaced_user and (self._is_stand_ins_fault(self.cause) or not self._lacks_code()):
+            return f"it exited under a stand-in for its user, {self.outcome.replaced_user}"
+        if path := self._path_to_mount():
+            return f"it needs a mounted folder, for {path}"
+        return None
+
+    def _need(self) -> str | None:
+        if self._lacks_code():
+            lacks_driver = not self.on_gpu and advice.NEEDS_DRIVER.search(self.cause)
+            return "a GPU" if lacks_driver else self.output.need_behind_missing_code
+        if ALWAYS_A_FAULT.match(self.cause):
+            return None
+        if not self.on_gpu and self.output.needs_gpu:
+            return "a GPU"
+        command = " ".join((*self.image.entrypoint, *self.image.cmd))
+        for name in re.findall(r"\$\{?([A-Z]\w*)\b(?!:?[-=])", command):
+            if name not in (*self.image.env, *SET_BY_THE_SHELL) and f"{name}=" not in command:
+                return f"the variable {name}"
+        return self.output.need
 
     def _is_stand_ins_fault(self, cause: str) -> bool:
         user = self.outcome.replaced_user
         return bool(user and (SHUT_OUT.search(cause) or (user != "root" and NOT_AT_HOME.search(cause))))
 
-    def _code_is_mounted(self, cause: str) -> bool:
-        paths = re.findall(r"(?<![\w.])/[^\s'\":]+", cause)
-        if re.search("No module named|Could not import module", cause) and "Traceback" not in self.outcome.output:
-            paths = [self.image.workdir]
-        return any(is_in_volume(self.image, path) for path in paths)
+    def _path_to_mount(self) -> str | None:
+        """Return the path that the command failed on, if users are meant to mount it."""
+        named = re.findall(r"(?<![\w.:/])/[^\s'\":]+", self.cause)
+        if self._lacks_code():
+            if re.search("No module named|Could not import", self.cause) and not self.output.traceback:
+                named = [f"{self.image.workdir}/"]
+            return next(filter(self._is_code_to_mount, named), None)
+        if missing := self.output.missing_path:
+            path = posixpath.normpath(posixpath.join(self.image.workdir or "/", missing))
+            cannot_write = advice.CANNOT_WRITE.search(self.cause)
+            if cannot_write and HOME_OR_CACHE.search(path) and not is_in_volume(self.image, path):
+                return None
+            is_folder = not cannot_write and not PurePosixPath(path).suffix
+            return path if is_folder or self._is_in_mount_point(path) else None
+        return next((path for path in named[:1] if self._is_in_mount_point(path) and not self.has_files(path)), None)
 
-    def _unmet_need(self) -> str | None:
-        """Return what the command's last words say that it lacks, if the gate withholds that."""
-        last_words, statement = self.lines[-6:], ""
-        if EXCEPTION.match(self.cause):  # what came before is a log, or the source code in a traceback
-            at = max(index for index, line in enumerate(self.lines) if line.startswith(self.cause))
-            last_words = [*filter(EXCEPTION.match, self.lines[-200:]), *self.lines[at:][:12]]
-            statement = " ".join(self.lines[:at][-2:])
-        said = "\n".join(last_words)
-        if not self.on_gpu and NEEDS_GPU.search(f"{said}\n{statement}"):
-            return "a GPU"
-        if "IndexError" in self.cause and "argv[" in statement:
-            return "arguments"
-        if USAGE.search(self.outcome.output) and not WRONG_ARGUMENTS.search(said):
-            return "arguments"
-        return next((need for need, words in NEEDS.items() if words.search(said)), None)
+    def _is_code_to_mount(self, path: str) -> bool:
+        is_in_usual_mount = any(PurePosixPath(path).is_relative_to(folder) for folder in USUAL_MOUNTS)
+        return is_in_volume(self.image, path) or (is_in_usual_mount and not self.has_files(posixpath.dirname(path)))
 
-    def _mount_need(self, has_files: Callable[[str], bool]) -> str | None:
-        """Return the need for a mount, if the command failed on a path in a volume or in an empty or absent folder."""
-        if self._code_is_mounted(self.cause):
-            return "a mounted folder"
-        named = FAILED_PATH.search(self.cause)
-        if not named:
-            return None
-        path = PurePosixPath(self.image.workdir or "/", named[1] or named[2])
-        is_missing_folder = not path.suffix and not advice.CANNOT_WRITE.search(self.cause)
-        is_mount_point = is_missing_folder or len(path.parts) <= 2 or is_in_volume(self.image, str(path))
-        return f"a mounted folder, for {path}" if is_mount_point or not has_files(str(path.parent)) else None
+    def _is_in_mount_point(self, path: str) -> bool:
+        """Return whether a path is at the top of the file system, in a volume, or in an empty or absent folder."""
+        folder = posixpath.dirname(path.rstrip("/"))
+        return folder == "/" or is_in_volume(self.image, path) or not self.has_files(folder)
 
     def _fix_for_exit(self) -> str:
         if re.search(r"as root|--allow-root", self.outcome.output):
@@ -327,7 +308,7 @@ class Run:
 
     def _fixed_ports(self) -> list[str]:
         """Return the TCP ports that the command has chosen to listen on, which leaves out those picked at random."""
-        if not self.report.settled or NEEDS["a network"].search(self.outcome.output):
+        if not self.report.settled or any(map(NEEDS_NETWORK.search, self.output.lines)):
             return []  # the server itself may be yet to come
         ports = [port for port in self.report.open_ports + self.report.loopback_ports if port.endswith("/tcp")]
         return [port for port in ports if int(port.partition("/")[0]) < FIRST_EPHEMERAL_PORT]

@@ -8,6 +8,7 @@ import pytest
 from support.gate_doubles import ScriptedRunner
 from support.scripted_gate import IMAGE, NO_GPU, ON_CPU, report
 from support.starting import case_of, levels, start
+from torchkiln.gate.checks import advice
 from torchkiln.gate.inside import start as watcher
 from torchkiln.oci.image import HealthCheck, ImageConfig
 from torchkiln.runners.base import Outcome, OutOfResources
@@ -43,6 +44,11 @@ def judged(outcome, image=SERVER):
         (raised("KeyError: 'HF_TOKEN'"), "a secret or a variable"),
         (said(1, "/start.sh: line 2: MODEL_ID: unbound variable"), "a secret or a variable"),
         (said(1, "Error: MODEL_NAME must be set"), "a secret or a variable"),
+        (said(1, "/start.sh: line 2: MODEL_ID: Specify the model"), "a secret or a variable"),
+        (raised("TypeError: int() argument is 'NoneType'", "int(os.getenv('PORT'))"), "a secret or a variable"),
+        (said(1, "/start.sh: line 2: /app/.env: No such file or directory"), "a secret or a variable"),
+        (raised("ImportError: no xformers\nHF_TOKEN is not set"), "a secret or a variable"),
+        (raised("RuntimeError: \"addmm_impl_cpu_\" not implemented for 'Half'"), "a GPU"),
         (said(1, "Mount your weights at /models."), "a mounted folder"),
     ],
 )
@@ -60,6 +66,13 @@ def test_a_server_that_lacks_what_the_gate_withholds_is_not_judged(outcome, need
         said(1, 'ERROR:    Error loading ASGI app. Could not import module "main".'),
         said(2, "python: can't open file '/app/serve.py': [Errno 2] No such file or directory"),
         said(127, "No GPU was found, so this runs on the CPU.\n/bin/sh: 1: uvicorn: not found"),
+        raised("\x1b[1;91mImportError: \x1b[0mno"),
+        raised("OSError: libsndfile.so.1: cannot open shared object file: No such file or directory"),
+        raised("FileNotFoundError: [Errno 2] No such file or directory: 'ffmpeg'", "in _execute_child"),
+        raised("ImportError: no\nTraceback:\ntorch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n==="),
+        raised("NameError: x\n\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace."),
+        raised("PermissionError: [Errno 13] Permission denied: '/.cache'"),
+        said(2, "Usage: flask run [OPTIONS]\nError: Could not import 'nope'."),
         said(127, "[FATAL tini (7)] exec jupyter failed: No such file or directory"),
         said(127, "/usr/bin/env: 'bash\r': No such file or directory"),
     ],
@@ -75,6 +88,8 @@ def test_a_program_or_a_module_that_is_not_there_fails_any_image(image, outcome)
         said(2, "usage: serve.py [-h]\nserve.py: error: unrecognized arguments: --listen"),
         said(1, "[C ServerApp] Running as root is not recommended. Use --allow-root to bypass."),
         said(1, "CUDA is not available, so the CPU is used.\n" + TRACEBACK.format("1 / 0", "ZeroDivisionError: zero")),
+        raised("TypeError: run() missing 1 required positional argument: 'tokenizer'"),
+        said(2, "Usage: uvicorn [OPTIONS] APP\nError: Invalid value for '--port'"),
         said(139),
     ],
 )
@@ -102,6 +117,39 @@ def test_a_server_that_listens_on_another_port_than_it_exposes(port, found):
     assert levels(judged(said(0, loopback_ports=[port], settled=True, stopping=True))) == found
 
 
+def test_a_command_that_reads_an_unset_variable_is_not_judged():
+    refused = said(1, "Error: '' is not a valid port number.")
+    image = replace(SERVER, cmd=("sh", "-c", "gunicorn --bind :$PORT app"))
+    assert judged(refused, image).not_judged == "it needs the variable PORT"
+    assert judged(refused, replace(image, env={"PORT": ""})).findings
+    assert judged(refused, replace(image, cmd=("sh", "-c", "gunicorn --bind :${PORT:-x} app"))).findings
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        raised("OSError: Incorrect path_or_model_id: '/models/llama'."),
+        said(2, "python: can't open file '/workspace/a.py'"),
+    ],
+)
+def test_a_path_in_an_absent_folder_is_for_users_to_mount(outcome):
+    absent = Outcome(1, "FileNotFoundError")
+    assert "mounted folder" in start(ScriptedRunner(outcome, absent, absent), SERVER).not_judged
+    assert start(ScriptedRunner(outcome, Outcome(0, "GATE_FILES True")), SERVER).findings
+
+
+def test_a_server_that_calls_the_images_own_code_is_not_blamed_for_it():
+    frames = [
+        "/usr/lib/python3.10/site-packages/uvicorn/importer.py",
+        "/usr/lib/python3.10/importlib/a.py",
+        "/app/b.py",
+    ]
+    case = case_of(SERVER)
+    case = replace(case, facts=replace(case.facts, modules={"uvicorn": "uvicorn"}))
+    assert advice.for_error(case, "No module named 'lost'", frames).startswith("Copy lost into the image")
+    assert advice.for_error(case, "No module named 'lost'", frames[:2]).startswith("uvicorn imports lost")
+
+
 def test_code_in_a_volume_is_for_users_to_mount():
     outcome = said(2, "python: can't open file '/app/serve.py': [Errno 2] No such file or directory")
     assert judged(outcome, replace(SERVER, volumes=("/app",))).not_judged.startswith("it needs a mounted folder")
@@ -111,6 +159,9 @@ def test_a_worker_that_cannot_load_is_found_behind_a_supervisor_that_lives_on():
     crash = TRACEBACK.format("import cv2", "ModuleNotFoundError: No module named 'cv2'")
     running = {"open_ports": ["8000/tcp"], "settled": True, "stopping": True}
     assert levels(judged(said(0, crash, **running))) == {"start-fails": "error"}
+    assert judged(said(0, crash, answers=True, **running)).findings == ()
+    supervised = said(0, "INFO spawnerr: can't find command 'uvicorn'\nINFO gave up: api", stopping=True)
+    assert "uvicorn" in judged(supervised).findings[0].seen
     assert judged(said(0, f"{crash}That plug-in is off.\nServing on 8000", **running)).findings == ()
 
 
@@ -146,6 +197,8 @@ def test_a_shell_takes_no_job(cmd):
 def test_no_secret_of_the_output_is_reported():
     started = judged(said(1, "cannot use made-up-value"), replace(SERVER, env={"API_KEY": "made-up-value"}))
     assert "made-up-value" not in repr(started) and "cannot use ***" in started.findings[0].seen
+    assert "made-up" not in repr(judged(raised("ValueError: {'api_key': 'made-up-value'}")))
+    assert "made-up" not in repr(judged(said(127, exec_error="app --token made-up-value: No such file")).findings)
 
 
 def test_the_gate_starts_the_image_on_the_gpu_where_a_missing_gpu_is_no_excuse(trial):

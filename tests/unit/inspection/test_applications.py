@@ -16,7 +16,7 @@ from torchkiln.gate.probe.loader import Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
-POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 46830571\n"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 46830571\n" % 0
 HEADER = json.dumps({"weight": {"dtype": "U8", "shape": [8], "data_offsets": [0, 8]}}).encode()
 TENSORS = struct.pack("<Q", len(HEADER)) + HEADER + bytes(8)
 
@@ -33,6 +33,8 @@ def test_the_walk_finds_what_cannot_be_weights_and_leaves_the_rest(tmp_path):
         archive.writestr("data.pkl", bytes(100))
     damaged = {
         "app/pointer.bin": (POINTER, "a Git LFS pointer"),
+        "app/tokenizer.json": (POINTER, "a Git LFS pointer"),
+        "app/gated.safetensors": (b"Access to model org/name is restricted.", "a server's error page"),
         "app/page.ckpt": (b"\n<!DOCTYPE html><title>Virus scan warning", "a server's error page"),
         "app/nothing.onnx": (b"", "empty"),
         "app/half.pth": ((tmp_path / "whole.pt").read_bytes()[:80], "cut short"),
@@ -129,10 +131,10 @@ def test_a_module_is_imported_alone_only_as_far_as_its_own_import_of_torch(tmp_p
 
 
 def test_the_loader_and_the_shells_are_heard_and_a_banner_is_not(tmp_path, monkeypatch):
-    (tmp_path / ".bashrc").write_text("echo 'Welcome. Error: none'\nsource /build/activate\n")
+    (tmp_path / ".bashrc").write_text("echo 'Welcome. Error: none'\nsource /build/activate\nexport KEY= 0made-up\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("LD_PRELOAD", "libgone.so")
     monkeypatch.setenv("LC_ALL", "xx_XX.UTF-8")
     heard = "\n".join(sessions.complaints())
     assert "libgone.so" in heard and "setlocale" in heard and "/build/activate" in heard
-    assert "Welcome" not in heard and "job control" not in heard
+    assert "Welcome" not in heard and "job control" not in heard and "made-up" not in heard

@@ -161,6 +161,7 @@ HEALTHY = {
     "a library for each CUDA": with_gpu_code(["libcudart.so.12"], []),
     "an extension that is imported before torch": alone("ImportError: libc10.so: cannot open shared object file"),
     "source that users mount": case(lost_sources={"app": "/src/app"}, config={"volumes": ("/src",)}),
+    "a command that comes with the driver": case(command_error="nvidia-smi is not there"),
     "whisper with FFmpeg": case(asked_for=["openai-whisper"], programs=["ffmpeg"]),
     "a profile that looks for the GPU": case(complaints={"bash: nvidia-smi: command not found": "bash -ic :"}),
     "a second kernel that has torch": case(sessions=[NO_TORCH_KERNEL, {"kind": "kernel", "has_torch": True}]),

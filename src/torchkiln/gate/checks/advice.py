@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -20,6 +21,7 @@ NEEDS_DRIVER = re.compile(
 )
 CANNOT_WRITE = re.compile(r"Permission denied|cannot cache function")  # the second is how numba says it
 _LACKS_A_NAME = re.compile(r"(?:cannot import name '\w+' from|module|No module named(?= '\w+\.)) '(\w+)")
+_OF_PYTHON = re.compile(r"^<frozen |/lib/python[\d.]+/(?!(site|dist)-packages/)")
 _TOP_LEVEL = re.compile(r"/(?:site|dist)-packages/(\w+)")
 # The packages that are of no use without a program, with that program and its apt package.
 PROGRAMS = {
@@ -121,7 +123,9 @@ def _for_missing_code(case: Case, error: str, owner: str | None) -> str:
 
 def _owners(case: Case, traceback: Sequence[str], package: str | None) -> list[str]:
     """Return the packages in a traceback, the last one first. torch is never the one to change."""
-    modules = [match[1] for match in map(_TOP_LEVEL.search, reversed(traceback)) if match]
+    frames = [path for path in reversed(traceback) if not _OF_PYTHON.search(path)]
+    # A package that calls the image's own code, as uvicorn does, is not to blame for what that code then does.
+    modules = [match[1] for match in takewhile(bool, map(_TOP_LEVEL.search, frames)) if match]
     owners = [*map(case.facts.modules.get, modules), package]
     return list(dict.fromkeys(owner for owner in owners if owner and owner != "torch"))
 

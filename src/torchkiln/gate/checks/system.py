@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from torchkiln.gate.checks.advice import NEEDS_DRIVER
 from torchkiln.gate.checks.facts import Case, is_in_volume, runs_as_root
 from torchkiln.gate.findings import Finding, listed
+from torchkiln.gate.probe.credentials import scrub
 
 # Only a build of an extension reads it.
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
@@ -23,12 +25,11 @@ def scripts(case: Case) -> Iterator[Finding]:
 
 
 def default_command(case: Case) -> Iterator[Finding]:
-    if (
-        case.facts.command_error
-        and not case.image.entrypoint
-        and not is_in_volume(case.image, "".join(case.image.cmd[:1]))
-    ):
-        seen = f"`docker run` fails without a command, as the image's CMD {case.facts.command_error}."
+    error, image = case.facts.command_error, case.image
+    if not error or image.entrypoint or NEEDS_DRIVER.search(error):  # nvidia-smi comes with the GPU
+        return
+    if not is_in_volume(image, "".join(image.cmd[:1])):
+        seen = f"`docker run` fails without a command, as the image's CMD {scrub(error, image.env)}."
         yield Finding("entrypoint-broken", "error", seen, "Correct CMD.")
 
 

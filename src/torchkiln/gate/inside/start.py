@@ -15,6 +15,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -28,7 +29,7 @@ STOP_SECONDS = 10  # as long as `docker stop` waits
 POLL_SECONDS = 0.1
 # How long the command must be idle before it counts as started.
 IDLE_WHEN_READY = 1
-IDLE_WITHOUT_SIGN = 3
+IDLE_WITHOUT_SIGN = 6  # torchrun looks at its workers every 5 s
 IDLE_WHEN_NOT_READY = 15  # it may be sleeping between attempts to reach a database
 IDLE_CPU_SECONDS = 0.015  # in one poll; an event loop's timers may take a clock tick
 
@@ -190,6 +191,17 @@ class Watcher:
         # A check that imports torch must leave the server most of the CPU.
         self.health_check_at = time.monotonic() + max(0.5, time.monotonic() - started)
 
+    def send_request(self) -> None:
+        """Note whether anything answers on an exposed port. A port stays open after the worker behind it has died."""
+        for port in self.report.get("open_ports", []) + self.report.get("loopback_ports", []):
+            number, _, protocol = port.partition("/")
+            if protocol == "tcp" and port in self.request["ports"] and not self.report.get("healthy"):
+                with contextlib.suppress(OSError), socket.create_connection(("localhost", int(number)), 2) as client:
+                    client.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+                    client.recv(1)
+                    self.note(answers=True)
+                    return
+
     def stop(self) -> None:
         """Send the stop signal, and report the command if it is still running when the engine would kill it."""
         number = signal_number(self.request["stop_signal"])
@@ -234,6 +246,7 @@ def main() -> None:
             watcher = Watcher(request, command_id, input_pipe)
             os.close(tells_command)
             watcher.wait_until_started()
+            watcher.send_request()
             watcher.stop()
         os._exit(0)
     os.wait()

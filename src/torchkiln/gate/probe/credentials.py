@@ -43,6 +43,7 @@ _IN_SETTINGS = [
     ("the value of {name}", rf"(?im)(?<![\w.-])(?P<name>{_SECRET_NAME}|auth)\"?[ \t]*[=:][ \t]*{_VALUE}"),
     ("a password", r"(?s)\b(?:machine|default)\s.*?\bpassword\s+" + _VALUE),
 ]
+_IN_OUTPUT = [("the value of {name}", rf"""(?i)["'](?P<name>{_SECRET_NAME})["']: *(?=["']){_VALUE}""")]
 _NOT_A_VALUE = re.compile(
     r"""
       \$\w+ | \$[A-Z_({].* | [`\\].* | [a-z_.]+[(\[].*      # a reference to a secret, in a shell or a program
@@ -101,7 +102,7 @@ def in_settings(text: str) -> str | None:
 def scrub(text: str, variables: Mapping[str, str]) -> str:
     """Return the text with `***` for anything that looks like a credential, and for the secrets among `variables`."""
     values = {value for name in variables for _, value in _in_variable(name, variables[name])}
-    values.update(value for _, value in _matches(text, _ANYWHERE + _IN_COMMANDS))
+    values.update(value for _, value in _matches(text, _ANYWHERE + _IN_COMMANDS + _IN_OUTPUT))
     for value in sorted(values, key=len, reverse=True):
         # A short one would otherwise be found inside ordinary words.
         text = re.sub(re.escape(value) if len(value) > 7 else rf"(?<!\w){re.escape(value)}(?!\w)", "***", text)

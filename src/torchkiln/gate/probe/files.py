@@ -13,7 +13,13 @@ from typing import Any, Iterable, Iterator
 _HIGHEST_ROOTLESS_ID = 65535  # a user's usual range in /etc/subuid
 _MOST_REPORTED = 20
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|onnx|gguf|engine|bin|h5|pb|tflite|pkl|joblib|npz|npy|model)$")
+_POINTER_SIZES = range(126, 141)  # a Git LFS pointer varies only in the digits of its size
+_MEDIA = re.compile(r"(?i)\.(png|jpe?g|gif|svg|webp|mp[34]|mov|wav|pdf|ipynb)$")  # mostly for a project's docs
 _ONLY_WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".gguf")  # the other suffixes have other uses too
+_ERROR_PAGE = re.compile(
+    rb"""(?i)\s*<(!doctype html|html|\?xml[^>]*>\s*<Error)|(Entry|Repository)? ?not found$|\{"(error|detail)":"""
+    rb"|Invalid username or password|Access to model"
+)
 # Tests ship broken files on purpose, and Hugging Face's cache marks a file that does not exist with an empty one.
 _NOT_MEANT_TO_LOAD = re.compile(r"/(tests?|test_?data|fixtures|\.no_exist|\.git)/|-packages/[^/]+\.pth$")
 
@@ -28,7 +34,8 @@ def walk(root: str, skipped: Iterable[str], deadline: float) -> dict[str, Any]:
         owner = max(status.st_uid, status.st_gid)
         if owner > _HIGHEST_ROOTLESS_ID and len(high_owners) < _MOST_REPORTED:
             high_owners[path] = owner
-        if _WEIGHTS.search(path) and not _NOT_MEANT_TO_LOAD.search(path[len(root) - 1 :]):
+        may_be_a_pointer = status.st_size in _POINTER_SIZES and not _MEDIA.search(path)
+        if (may_be_a_pointer or _WEIGHTS.search(path)) and not _NOT_MEANT_TO_LOAD.search(path[len(root) - 1 :]):
             with contextlib.suppress(OSError):
                 damage = _damage(path, status)
                 if damage and len(damaged) < _MOST_REPORTED:
@@ -62,7 +69,7 @@ def _damage(path: str, status: os.stat_result) -> str | None:
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             return "a Git LFS pointer"
-        if re.match(rb"(?i)\s*<(!doctype html|html|\?xml[^>]*>\s*<Error)|Entry not found$|Not Found$", start):
+        if _WEIGHTS.search(path) and "-packages/" not in path and _ERROR_PAGE.match(start):  # .pt is a template there
             return "a server's error page"
         if not path.endswith(_ONLY_WEIGHTS):
             return None

@@ -27,6 +27,8 @@ _COMPLAINT = re.compile(
     r"|^/\S+: (line )?\d+: |^Error processing line \d+ of|^Error in (site|user)customize"
 )
 _ONLY_WITHOUT_A_TERMINAL = re.compile(r"job control|terminal process group|Inappropriate ioctl|/dev/tty")
+# A shell quotes the line or the word that it could not run, as in `export KEY= value`.
+_MAY_BE_A_SECRET = re.compile(r"(?<=`).*(?=')|(?<=: )(?=[\w-]*\d)[\w-]{16,}(?=: )")
 _SSHD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SAVES_VARIABLES = re.compile(r"\bprintenv\b|\benv *[|>]|/etc/environment|\b(export|declare) -[px]\b|\.bashrc")
 _FIND_TORCH = "import importlib.util as u; s = u.find_spec('torch'); print('\\nGATE_TORCH', s and s.origin or '-')"
@@ -80,7 +82,9 @@ def complaints() -> dict[str, str]:
     for command in commands:
         for line in _output(command, _SHELL_SECONDS).splitlines():
             if _COMPLAINT.search(line) and not _ONLY_WITHOUT_A_TERMINAL.search(line):
-                found.setdefault(brief(line), " ".join([os.path.basename(command[0]), *command[1:]]))
+                found.setdefault(
+                    brief(_MAY_BE_A_SECRET.sub("***", line)), " ".join([os.path.basename(command[0]), *command[1:]])
+                )
     return found
 
 
