@@ -10,16 +10,16 @@ LONGEST_LINE = 400
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # These follow the real cause: Hydra's footer, and env's hint about a `#!` line.
 FOOTER = re.compile("HYDRA_FULL_ERROR|to pass options in shebang")
-EXCEPTION = re.compile(r"(\w+\.)*\w*(Error|Exception|Exit|Interrupt|HaltServer)\b")
+EXCEPTION = re.compile(r"(\w*(Error|Exception|Exit|Interrupt)|([a-z_]\w*\.)+[A-Z]\w+)(:|$)")
 ONLY_SAYS_A_CHILD_FAILED = re.compile(r"[\w.]*(ChildFailedError|CalledProcessError|HaltServer)")
 
 COMMAND_NOT_FOUND = re.compile(
-    r"command not found|: not found|bad interpreter|[Ee]xec format error|(python[\d.]*|: \d+|: \.): can(no|')t open"
+    r"command not found|: not found$|bad interpreter|[Ee]xec format error|(python[\d.]*|: \d+|: \.): can(no|')t open"
     r"|^(exec|env|\S*/env|\S*sh|\[FATAL tini.*)\b.*: (No such file or directory|Permission denied)"
 )
 CODE_CANNOT_LOAD = re.compile(
     r"^(\w+\.)*(Import|ModuleNotFound|Syntax|Indentation|Tab)Error\b|python[\d.]*: No module named |Could not import "
-    r"|cannot open shared object file"
+    r"|cannot open shared object file|Error loading ASGI app"
 )
 # No argument or input that a user could give makes these go away.
 ALWAYS_A_FAULT = re.compile(r"PermissionError|NameError|AttributeError: module ")
@@ -47,7 +47,7 @@ NEEDS_VARIABLE = re.compile(
 )
 NEEDS = {
     "a network": NEEDS_NETWORK,
-    "arguments": re.compile(r"arguments are required|Missing (argument|option|command)", re.IGNORECASE),
+    "arguments": re.compile(r"arguments are required|Missing (argument|option|command|mandatory value)", re.IGNORECASE),
     "a secret or a variable": NEEDS_VARIABLE,
     "a mounted folder": re.compile(r"\b(mount(ed)?|volume)\b|Read-only file system", re.IGNORECASE),
     "a display": re.compile(r"\bDISPLAY\b|(open|connect to) display"),

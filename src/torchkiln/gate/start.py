@@ -274,7 +274,7 @@ class Run:
         return folder == "/" or is_in_volume(self.image, path) or not self.has_files(folder)
 
     def _fix_for_exit(self) -> str:
-        if re.search(r"as root|--allow-root", self.outcome.output):
+        if re.search(r"--allow-root|not (be )?(run|launched) as root", self.outcome.output):
             return "Set USER to another user than root, or for a row set `user`."
         if self.outcome.exit_code == 0:
             return "Keep the server in the foreground. If the image is no server, remove its EXPOSE and HEALTHCHECK."
@@ -292,6 +292,9 @@ class Run:
         elif (ports := self._fixed_ports()) and re.search("(?i)refused|(failed to|couldn't) connect", said):
             seen = f"The server listens on {listed(ports)}, but the health check cannot connect: {said}"
             yield Finding("healthcheck-broken", "warning", seen, "Give the health check the server's port.")
+        elif re.search(r"\b404\b", said):
+            seen = f"The server does not have the page that the health check asks for: {said}"
+            yield Finding("healthcheck-broken", "warning", seen, "Give the health check a path that the server has.")
 
     def _port_findings(self) -> Iterator[Finding]:
         report, declared = self.report, set(self.image.ports)

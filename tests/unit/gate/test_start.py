@@ -41,6 +41,7 @@ def judged(outcome, image=SERVER):
         (raised("redis.exceptions.ConnectionError: Error 111 connecting to db:6379."), "a network"),
         (said(2, "usage: serve.py [-h] model\nserve.py: error: the following arguments are required"), "arguments"),
         (raised("IndexError: list index out of range", "model = sys.argv[1]"), "arguments"),
+        (raised("omegaconf.errors.MissingMandatoryValue: Missing mandatory value: data"), "arguments"),
         (raised("KeyError: 'HF_TOKEN'"), "a secret or a variable"),
         (said(1, "/start.sh: line 2: MODEL_ID: unbound variable"), "a secret or a variable"),
         (said(1, "Error: MODEL_NAME must be set"), "a secret or a variable"),
@@ -178,6 +179,14 @@ def test_a_worker_that_cannot_load_is_found_behind_a_supervisor_that_lives_on():
 )
 def test_a_kill_is_a_finding_only_if_the_signal_never_arrived(seen, found):
     assert bool(judged(said(None, stopping=True, outlived_signal=True, **seen), JOB).findings) == found
+
+
+@pytest.mark.parametrize(
+    ("answer", "found"), [("Connection refused", True), ("HTTP Error 404: Not Found", True), ("HTTP Error 503", False)]
+)
+def test_a_health_check_that_asks_in_the_wrong_place(answer, found):
+    outcome = said(0, open_ports=["8000/tcp"], health_output=answer, settled=True, stopping=True)
+    assert bool(judged(outcome, replace(SERVER, healthcheck=HealthCheck(("check",)))).findings) == found
 
 
 def test_what_a_stand_in_user_cannot_do_is_not_judged():
