@@ -25,8 +25,8 @@ from support.project import Project, registry_get
 from support.sandbox import ROOT, sandbox
 from support.wheels import FILENAME, write_huge_wheel
 from torchkiln import load
-from torchkiln.build.assemble import WORKERS
-from torchkiln.build.spec import large_pins
+from torchkiln.building.assemble import WORKERS
+from torchkiln.building.spec import large_pins
 from torchkiln.certificates import ca_bundle
 from torchkiln.layers.download import Downloader
 from torchkiln.layers.python import Python

@@ -11,7 +11,7 @@ from support.in_process import run_here
 from support.project import Project, registry_get, tags_in, unique
 from support.published import NO_ENGINE, client
 from support.registries import proxy
-from torchkiln.build.labels import INPUTS, RECIPE
+from torchkiln.building.labels import INPUTS, RECIPE
 from torchkiln.fingerprint import digest
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
 from torchkiln.oci.pulling import remote_of

@@ -9,12 +9,12 @@ import pytest
 
 from support.project import small_project, unique
 from torchkiln import load
-from torchkiln.build.bases import Base
-from torchkiln.build.build import build_image
-from torchkiln.build.command import local_name
-from torchkiln.build.labels import staleness
-from torchkiln.build.spec import build_spec
-from torchkiln.build.store import Store
+from torchkiln.building.bases import Base
+from torchkiln.building.build import build_image
+from torchkiln.building.command import local_name
+from torchkiln.building.labels import staleness
+from torchkiln.building.spec import build_spec
+from torchkiln.building.store import Store
 from torchkiln.progress import Progress
 
 

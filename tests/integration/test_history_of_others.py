@@ -9,7 +9,7 @@ from support.in_process import run_here
 from support.project import Project, digest_in, tags_in
 from support.published import NO_ENGINE, client
 from support.registries import proxy
-from torchkiln.build.labels import INPUTS, RECIPE, WHEELS
+from torchkiln.building.labels import INPUTS, RECIPE, WHEELS
 from torchkiln.fingerprint import digest
 from torchkiln.gate.inspection import Contents
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest

@@ -10,7 +10,7 @@ from support.published import client
 from support.registries import proxy, refuse
 from support.sandbox import ROOT
 from support.staged import ROW, Team
-from torchkiln.build import spec
+from torchkiln.building import spec
 
 LOCK = (ROOT / "tests/fixtures/lock-format-1.txt").read_text()
 TORCH_ROW = {"cuda": "11.7", "torch": "2.0.0", "python": "3.10", "packages": ["torchvision"], "tags": ["latest"]}

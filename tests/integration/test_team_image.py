@@ -9,7 +9,7 @@ import pytest
 from support.in_process import run_here
 from support.index import only_index, small_index
 from support.project import Project
-from torchkiln.build.startup import user_script
+from torchkiln.building.startup import user_script
 from torchkiln.engine.images import read_config
 from torchkiln.gate.launcher import Launcher, load_scripts
 from torchkiln.gate.user_tests import pack, run_test

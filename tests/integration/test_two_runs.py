@@ -13,8 +13,8 @@ from support.in_process import remove_images, run_here, use_doubles
 from support.project import digest_in, publish_new_base, registry_get, small_project, unique
 from support.registries import proxy
 from torchkiln import load
-from torchkiln.build.command import local_name
-from torchkiln.build.spec import build_spec
+from torchkiln.building.command import local_name
+from torchkiln.building.spec import build_spec
 from torchkiln.oci import connection
 from torchkiln.pipeline.results import Options
 from torchkiln.pipeline.run import run

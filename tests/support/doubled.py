@@ -14,7 +14,7 @@ import sys
 from dataclasses import replace
 
 from torchkiln import retry
-from torchkiln.build import build
+from torchkiln.building import build
 from torchkiln.cli.program import main
 from torchkiln.gate import gate
 from torchkiln.gate.inspection import Contents

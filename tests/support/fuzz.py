@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from torchkiln import load
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.dockerfile.secrets import parse_secret, secret_files
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import parse_lock

@@ -16,9 +16,9 @@ from support.in_process import run_here
 from support.project import Project, unique
 from support.published import NO_ENGINE, client
 from torchkiln import load, select
-from torchkiln.build.bases import base_names
-from torchkiln.build.labels import INPUTS, labels_for
-from torchkiln.build.spec import build_spec
+from torchkiln.building.bases import base_names
+from torchkiln.building.labels import INPUTS, labels_for
+from torchkiln.building.spec import build_spec
 from torchkiln.lock.file import current_lock
 from torchkiln.oci import connection
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of

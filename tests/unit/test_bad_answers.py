@@ -9,7 +9,7 @@ import pytest
 from support.project import Project
 from support.registries import serving
 from torchkiln import retry
-from torchkiln.build.store import Store
+from torchkiln.building.store import Store
 from torchkiln.errors import RegistryError
 from torchkiln.files import state_dir
 from torchkiln.oci.connection import Connection

@@ -10,11 +10,11 @@ from support.git import commit_all, git
 from support.project import Project
 from support.sandbox import ROOT
 from torchkiln import load
-from torchkiln.build import spec as blueprints
-from torchkiln.build.bases import Base
-from torchkiln.build.command import prepare
-from torchkiln.build.labels import INPUTS, labels_for, staleness
-from torchkiln.build.spec import build_spec, large_pins
+from torchkiln.building import spec as blueprints
+from torchkiln.building.bases import Base
+from torchkiln.building.command import prepare
+from torchkiln.building.labels import INPUTS, labels_for, staleness
+from torchkiln.building.spec import build_spec, large_pins
 from torchkiln.dockerfile.context import context_files
 from torchkiln.git import source_url
 from torchkiln.lock.file import current_lock, read_lock

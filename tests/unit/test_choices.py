@@ -8,10 +8,10 @@ import pytest
 from support.project import Project
 from support.sandbox import ROOT
 from torchkiln import load
-from torchkiln.build import spec as spec_module
-from torchkiln.build.choices import choices_of
-from torchkiln.build.legacy_recipe import legacy_recipe
-from torchkiln.build.spec import build_spec
+from torchkiln.building import spec as spec_module
+from torchkiln.building.choices import choices_of
+from torchkiln.building.legacy_recipe import legacy_recipe
+from torchkiln.building.spec import build_spec
 from torchkiln.lock.file import read_lock
 
 FIXTURES = ROOT / "tests/fixtures"

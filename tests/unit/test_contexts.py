@@ -8,10 +8,10 @@ import pytest
 
 from support.project import Project
 from torchkiln import load
-from torchkiln.build.bases import Base, base_names
-from torchkiln.build.command import prepare
-from torchkiln.build.labels import INPUTS, labels_for, staleness
-from torchkiln.build.spec import build_spec
+from torchkiln.building.bases import Base, base_names
+from torchkiln.building.command import prepare
+from torchkiln.building.labels import INPUTS, labels_for, staleness
+from torchkiln.building.spec import build_spec
 from torchkiln.dockerfile.context import context_files
 from torchkiln.errors import ConfigError, MachineError
 from torchkiln.files import remove_folder

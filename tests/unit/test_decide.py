@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from torchkiln.build.labels import Staleness
+from torchkiln.building.labels import Staleness
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
 from torchkiln.oci.pulling import Remote
 from torchkiln.pipeline.decide import Held, Observation, cpu_tested_image, decide

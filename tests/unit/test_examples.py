@@ -8,7 +8,7 @@ import yaml
 from support.project import Project
 from support.sandbox import ROOT
 from support.sources import source, write_source
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.lock.file import current_lock
 from torchkiln.lock.source.folders import source_files
 from torchkiln.matrix import load

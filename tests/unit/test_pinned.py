@@ -13,7 +13,7 @@ from support.in_process import run_here
 from support.pins import assert_pinned
 from support.project import Project
 from support.sandbox import ROOT
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock, lock_path
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from torchkiln.build.labels import INPUTS, Staleness
+from torchkiln.building.labels import INPUTS, Staleness
 from torchkiln.oci.image import ImageConfig
 from torchkiln.pipeline.inventory import Image, Inventory
 from torchkiln.pipeline.siblings import Wanted, choose_sibling

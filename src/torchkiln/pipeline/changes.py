@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.errors import ConfigError, KilnError
 from torchkiln.files import remove_folder, shipped
 from torchkiln.git import git

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torchkiln import compat
-from torchkiln.build.labels import WHEELS, inputs_of
+from torchkiln.building.labels import WHEELS, inputs_of
 from torchkiln.gate.inspection import Contents
 from torchkiln.lock.file import Move
 from torchkiln.oci.pulling import Remote

@@ -5,11 +5,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from torchkiln.build.build import build_image
-from torchkiln.build.command import local_name
-from torchkiln.build.labels import STAND_IN, hold_key
-from torchkiln.build.sizes import breakdown
-from torchkiln.build.spec import BuildSpec, build_spec
+from torchkiln.building.build import build_image
+from torchkiln.building.command import local_name
+from torchkiln.building.labels import STAND_IN, hold_key
+from torchkiln.building.sizes import breakdown
+from torchkiln.building.spec import BuildSpec, build_spec
 from torchkiln.engine.images import read_config, step_sizes
 from torchkiln.engine.transfer import pull
 from torchkiln.errors import ImageError, KilnError, MachineError, RegistryError

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from torchkiln.build.command import local_name
-from torchkiln.build.labels import Staleness, built_at, same_inputs, staleness
-from torchkiln.build.spec import BuildSpec
-from torchkiln.build.store import Store
+from torchkiln.building.command import local_name
+from torchkiln.building.labels import Staleness, built_at, same_inputs, staleness
+from torchkiln.building.spec import BuildSpec
+from torchkiln.building.store import Store
 from torchkiln.oci.image import ImageConfig
 from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.pulling import Remote, platform_image, remote_of

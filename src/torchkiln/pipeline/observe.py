@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from torchkiln.build.choices import choices_of
-from torchkiln.build.labels import hold_key
-from torchkiln.build.legacy_recipe import legacy_recipe
-from torchkiln.build.spec import BuildSpec, build_spec
-from torchkiln.build.store import Store
+from torchkiln.building.choices import choices_of
+from torchkiln.building.labels import hold_key
+from torchkiln.building.legacy_recipe import legacy_recipe
+from torchkiln.building.spec import BuildSpec, build_spec
+from torchkiln.building.store import Store
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock
 from torchkiln.matrix.suite import with_test_pins

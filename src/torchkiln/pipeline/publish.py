@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import RegistryError
 from torchkiln.lock.file import Pin
 from torchkiln.oci.pulling import Remote

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from torchkiln.build.labels import inputs_of, why_built
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.labels import inputs_of, why_built
+from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.pulling import Remote, platform_image

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from torchkiln.build.bases import inherited_env
+from torchkiln.building.bases import inherited_env
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.for_tests import fetch_test_packages
 from torchkiln.matrix.suite import with_test_pins

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from filelock import Timeout
 
-from torchkiln.build.build import remove_dead_folders
-from torchkiln.build.command import local_name
-from torchkiln.build.image_locks import turn
-from torchkiln.build.spec import BuildSpec, build_spec
+from torchkiln.building.build import remove_dead_folders
+from torchkiln.building.command import local_name
+from torchkiln.building.image_locks import turn
+from torchkiln.building.spec import BuildSpec, build_spec
 from torchkiln.engine.leftovers import remove_leftovers
 from torchkiln.errors import ImageError, KilnError, MachineError, as_kiln_error, file_errors
 from torchkiln.lock.audit import audited_lock

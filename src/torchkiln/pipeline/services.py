@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from torchkiln.build.bases import Base, base_names, find_base
-from torchkiln.build.store import Store
+from torchkiln.building.bases import Base, base_names, find_base
+from torchkiln.building.store import Store
 from torchkiln.engine.client import Engine, connect
 from torchkiln.engine.embedded import has_embedded_images, start_embedded
 from torchkiln.errors import KilnError, MachineError

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from torchkiln.build.labels import built_at, is_too_old, same_inputs, same_recipe, why_outdated
+from torchkiln.building.labels import built_at, is_too_old, same_inputs, same_recipe, why_outdated
 from torchkiln.oci.manifest import Manifest, index_of
 from torchkiln.oci.pulling import Remote, remote_of
 from torchkiln.oci.registry import Repository

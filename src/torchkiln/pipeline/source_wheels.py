@@ -10,14 +10,14 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from torchkiln.build.assemble import Listener
-from torchkiln.build.build import private_folder
-from torchkiln.build.source.cache import UNUSED_DAYS, find_wheel, forget_wheel, keep_wheel, remove_wheels, wheel_lock
-from torchkiln.build.source.compiler import Compiler, compiles_on_stand_in
-from torchkiln.build.source.spec import WheelSpec
-from torchkiln.build.source.trust import is_pull_request
-from torchkiln.build.source.wheel_file import check_requirements, is_from_stand_in
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.assemble import Listener
+from torchkiln.building.build import private_folder
+from torchkiln.building.source.cache import UNUSED_DAYS, find_wheel, forget_wheel, keep_wheel, remove_wheels, wheel_lock
+from torchkiln.building.source.compiler import Compiler, compiles_on_stand_in
+from torchkiln.building.source.spec import WheelSpec
+from torchkiln.building.source.trust import is_pull_request
+from torchkiln.building.source.wheel_file import check_requirements, is_from_stand_in
+from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import MachineError, RegistryError
 from torchkiln.oci.connection import is_loopback
 from torchkiln.oci.registry import Repository

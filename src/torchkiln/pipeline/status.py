@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from torchkiln.build.labels import staleness
-from torchkiln.build.spec import build_spec
+from torchkiln.building.labels import staleness
+from torchkiln.building.spec import build_spec
 from torchkiln.errors import KilnError, MachineError
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock, lock_path, read_lock

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 
-from torchkiln.build.assemble import Listener
-from torchkiln.build.bases import base_names
-from torchkiln.build.image_locks import is_in_use
-from torchkiln.build.labels import INPUTS
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.assemble import Listener
+from torchkiln.building.bases import base_names
+from torchkiln.building.image_locks import is_in_use
+from torchkiln.building.labels import INPUTS
+from torchkiln.building.spec import BuildSpec
 from torchkiln.engine import images, transfer
 from torchkiln.errors import RegistryError
 from torchkiln.layers.cache import cache_folder, trim

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-from torchkiln.build.labels import OCI, RECIPE, inputs_of
+from torchkiln.building.labels import OCI, RECIPE, inputs_of
 from torchkiln.oci.answers import DIGEST
 from torchkiln.oci.pulling import Remote
 from torchkiln.records.kinds import name_hash, timed_key

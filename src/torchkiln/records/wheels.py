@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
-from torchkiln.build.source.wheel_file import is_whole, stamp_of
+from torchkiln.building.source.wheel_file import is_whole, stamp_of
 from torchkiln.errors import RegistryError
 from torchkiln.layers.deflate import CHUNK, Gzip
 from torchkiln.layers.image import LayeredImage

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from torchkiln.build.choices import choices_of
-from torchkiln.build.labels import OCI, inputs_of
-from torchkiln.build.legacy_recipe import legacy_recipe
-from torchkiln.build.spec import BuildSpec, build_spec
+from torchkiln.building.choices import choices_of
+from torchkiln.building.labels import OCI, inputs_of
+from torchkiln.building.legacy_recipe import legacy_recipe
+from torchkiln.building.spec import BuildSpec, build_spec
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import current_lock
 from torchkiln.oci.pulling import Remote, platform_image, remote_of

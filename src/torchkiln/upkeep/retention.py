@@ -6,7 +6,7 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.spec import BuildSpec
 from torchkiln.records.entries import Entry
 from torchkiln.records.holds import Hold
 from torchkiln.records.store import Records

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
-from torchkiln.build.bases import base_names
-from torchkiln.build.labels import WHEELS, inputs_of
+from torchkiln.building.bases import base_names
+from torchkiln.building.labels import WHEELS, inputs_of
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.records.catalog import Catalog, parallel_map

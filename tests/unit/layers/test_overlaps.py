@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchkiln.build import outline
-from torchkiln.build.source.wheel_file import STAMP
-from torchkiln.build.spec import LARGE_WHEEL, LAST
+from torchkiln.building import outline
+from torchkiln.building.source.wheel_file import STAMP
+from torchkiln.building.spec import LARGE_WHEEL, LAST
 from torchkiln.errors import ImageError
 from torchkiln.files import shipped
 from torchkiln.layers.overlaps import Overlap, checksums_of, find_overlaps

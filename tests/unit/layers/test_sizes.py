@@ -1,4 +1,4 @@
-from torchkiln.build.sizes import breakdown
+from torchkiln.building.sizes import breakdown
 
 
 def test_each_byte_counts_once_though_the_base_is_torchkilns_too():

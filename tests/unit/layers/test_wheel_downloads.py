@@ -14,8 +14,8 @@ from support.index import Index, wheel
 from support.registries import serving
 from support.wheels import files_in_blob
 from torchkiln import retry
-from torchkiln.build.room import host_bytes
-from torchkiln.build.spec import stage_label
+from torchkiln.building.room import host_bytes
+from torchkiln.building.spec import stage_label
 from torchkiln.errors import ConfigError
 from torchkiln.layers.cache import Cache, cache_folder, claimed_labels, release, trim
 from torchkiln.layers.download import Downloader, NotDownloaded

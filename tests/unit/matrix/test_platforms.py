@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from torchkiln import compat, load, select
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.cli import gitlab, workflows
 from torchkiln.cli.documents import row_document
 from torchkiln.errors import ConfigError

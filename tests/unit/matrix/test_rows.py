@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.matrix import check_names
 from torchkiln.oci.references import embedded_repository
 from torchkiln.row import Claims, Kubernetes, OwnDockerfile, Row

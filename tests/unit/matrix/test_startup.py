@@ -1,7 +1,7 @@
 import pytest
 
-from torchkiln.build.labels import labels_for
-from torchkiln.build.spec import build_spec
+from torchkiln.building.labels import labels_for
+from torchkiln.building.spec import build_spec
 from torchkiln.row import User
 
 

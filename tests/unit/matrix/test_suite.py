@@ -1,7 +1,7 @@
 import pytest
 
 from support.git import git
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.gate.identity import gate_id
 from torchkiln.matrix import suite
 

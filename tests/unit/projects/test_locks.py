@@ -11,7 +11,7 @@ import uv
 from support.in_process import run_here
 from support.index import only_index, small_index, wheel
 from support.project import Project
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock
 from torchkiln.matrix import load

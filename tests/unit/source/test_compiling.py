@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln.build.inside.compile import COMMAND, KILLED, cxx20_env, job_count
-from torchkiln.build.source.compiler import Counting
-from torchkiln.build.source.failures import compile_failure
+from torchkiln.building.inside.compile import COMMAND, KILLED, cxx20_env, job_count
+from torchkiln.building.source.compiler import Counting
+from torchkiln.building.source.failures import compile_failure
 from torchkiln.compat.source_packages import needs_of
 from torchkiln.progress import Step
 

@@ -10,7 +10,7 @@ from support.index import only_index
 from support.project import Project
 from support.sources import ROW, add_sdist, commit, git_server, index_for_sources, source, write_source
 from torchkiln import load
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import current_lock, parse_lock
 from torchkiln.lock.resolve import write_lock

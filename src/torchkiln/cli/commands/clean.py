@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.build.build import remove_dead_folders
-from torchkiln.build.source.cache import remove_wheels
-from torchkiln.build.store import Store
+from torchkiln.building.build import remove_dead_folders
+from torchkiln.building.source.cache import remove_wheels
+from torchkiln.building.store import Store
 from torchkiln.cli.terminal import Terminal
 from torchkiln.engine.client import connect
 from torchkiln.engine.embedded import VOLUME, has_embedded_images, remove_embedded

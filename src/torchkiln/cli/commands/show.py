@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Sequence
 
-from torchkiln.build.bases import Base, base_names
-from torchkiln.build.command import add_wheels, prepare
-from torchkiln.build.source.cache import find_wheel
-from torchkiln.build.spec import build_spec
+from torchkiln.building.bases import Base, base_names
+from torchkiln.building.command import add_wheels, prepare
+from torchkiln.building.source.cache import find_wheel
+from torchkiln.building.spec import build_spec
 from torchkiln.cli.terminal import Terminal
 from torchkiln.files import remove_folder, state_dir
 from torchkiln.lock.file import current_lock, missing_lock

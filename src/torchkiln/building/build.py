@@ -9,16 +9,16 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchkiln.build.assemble import Assembly, CannotAssemble, Listener, require_possible
-from torchkiln.build.bases import Base
-from torchkiln.build.command import Built, add_uv, add_wheels, local_name, prepare, run_build
-from torchkiln.build.image_locks import is_in_use
-from torchkiln.build.labels import RECIPE
-from torchkiln.build.onbuild import NeedsWholeContext
-from torchkiln.build.room import require_room
-from torchkiln.build.source.cache import find_wheels
-from torchkiln.build.spec import BuildSpec, large_pins, with_whole_context
-from torchkiln.build.store import Store
+from torchkiln.building.assemble import Assembly, CannotAssemble, Listener, require_possible
+from torchkiln.building.bases import Base
+from torchkiln.building.command import Built, add_uv, add_wheels, local_name, prepare, run_build
+from torchkiln.building.image_locks import is_in_use
+from torchkiln.building.labels import RECIPE
+from torchkiln.building.onbuild import NeedsWholeContext
+from torchkiln.building.room import require_room
+from torchkiln.building.source.cache import find_wheels
+from torchkiln.building.spec import BuildSpec, large_pins, with_whole_context
+from torchkiln.building.store import Store
 from torchkiln.dockerfile.parser import instructions
 from torchkiln.engine import buildx, images
 from torchkiln.engine.emulation import require_builder_runs

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.spec import BuildSpec
 from torchkiln.dockerfile.context_paths import EVERYTHING, context_paths
 
 _STEP = re.compile(r"\[(?P<stage>[^\]]*?) *(?P<number>\d+)/(?P<total>\d+)\] (?P<text>.*)")

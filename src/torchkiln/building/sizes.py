@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torchkiln.build.outline import WHEELS_IN_HISTORY
+from torchkiln.building.outline import WHEELS_IN_HISTORY
 from torchkiln.wording import size_text
 
 SMALLEST_SHOWN = 1e6

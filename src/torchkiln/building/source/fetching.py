@@ -3,8 +3,8 @@
 from contextlib import closing
 from pathlib import Path
 
-from torchkiln.build.command import write_file
-from torchkiln.build.source.spec import WheelSpec
+from torchkiln.building.command import write_file
+from torchkiln.building.source.spec import WheelSpec
 from torchkiln.errors import MachineError
 from torchkiln.layers.download import Downloader, Link, NotDownloaded
 from torchkiln.lock.file import Pin

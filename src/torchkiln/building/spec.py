@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from packaging.utils import canonicalize_name
 
 from torchkiln import compat
-from torchkiln.build import startup
-from torchkiln.build.snapshot import Snapshot, take_snapshot
-from torchkiln.build.source.spec import WheelSpec, wheel_specs
+from torchkiln.building import startup
+from torchkiln.building.snapshot import Snapshot, take_snapshot
+from torchkiln.building.source.spec import WheelSpec, wheel_specs
 from torchkiln.dockerfile.context import ignore_patterns
 from torchkiln.dockerfile.parser import directives, instructions, read_dockerfile
 from torchkiln.errors import ConfigError

@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
-from torchkiln.build import outline
-from torchkiln.build.command import Built, add_uv, compiled_wheels, local_name, run_build, write_file
-from torchkiln.build.labels import RECIPE
-from torchkiln.build.spec import BuildSpec
-from torchkiln.build.store import Store
+from torchkiln.building import outline
+from torchkiln.building.command import Built, add_uv, compiled_wheels, local_name, run_build, write_file
+from torchkiln.building.labels import RECIPE
+from torchkiln.building.spec import BuildSpec
+from torchkiln.building.store import Store
 from torchkiln.engine import buildx
 from torchkiln.engine.archives import layer_stacks
 from torchkiln.engine.images import platforms_in_registry, read_config

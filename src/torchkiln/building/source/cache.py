@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchkiln.build.source.spec import WheelSpec
-from torchkiln.build.source.trust import is_pull_request
+from torchkiln.building.source.spec import WheelSpec
+from torchkiln.building.source.trust import is_pull_request
 from torchkiln.errors import MachineError
 from torchkiln.files import remove_folder, state_dir
 from torchkiln.layers.cache import file_digest

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.metadata import parse_email
 
-from torchkiln.build.source.spec import WheelSpec
-from torchkiln.build.spec import BuildSpec
+from torchkiln.building.source.spec import WheelSpec
+from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import ConfigError
 from torchkiln.layers.members import ZIP_ERRORS
 from torchkiln.lock.source.reading import applying

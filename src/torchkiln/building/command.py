@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.build.bases import Base
-from torchkiln.build.labels import labels_for
-from torchkiln.build.onbuild import check_steps
-from torchkiln.build.snapshot import Snapshot, copy_snapshot
-from torchkiln.build.spec import BuildSpec, large_pins
+from torchkiln.building.bases import Base
+from torchkiln.building.labels import labels_for
+from torchkiln.building.onbuild import check_steps
+from torchkiln.building.snapshot import Snapshot, copy_snapshot
+from torchkiln.building.spec import BuildSpec, large_pins
 from torchkiln.dockerfile.parser import instructions
 from torchkiln.dockerfile.secrets import require_secrets, secret_values
 from torchkiln.engine import buildx

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta, timezone
 
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
-from torchkiln.build.choices import choices_of
-from torchkiln.build.context_labels import changed_paths, context_labels
-from torchkiln.build.source.trust import is_pull_request
-from torchkiln.build.spec import TEMPLATE, BuildSpec, with_whole_context
+from torchkiln.building.choices import choices_of
+from torchkiln.building.context_labels import changed_paths, context_labels
+from torchkiln.building.source.trust import is_pull_request
+from torchkiln.building.spec import TEMPLATE, BuildSpec, with_whole_context
 from torchkiln.git import revision, source_url
 
 RECIPE = "io.torchkiln.recipe"

@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchkiln import compat
-from torchkiln.build.assemble import INSIDE, Listener
-from torchkiln.build.bases import Base
-from torchkiln.build.build import Build, private_folder
-from torchkiln.build.command import local_name, prepare, run_build, write_file
-from torchkiln.build.image_locks import turn
-from torchkiln.build.labels import STAND_IN
-from torchkiln.build.source import stages
-from torchkiln.build.source.cache import keep_wheel
-from torchkiln.build.source.failures import compile_failure
-from torchkiln.build.source.fetching import fetch_source
-from torchkiln.build.source.spec import NVIDIA_DEVEL, WheelSpec, compile_base
-from torchkiln.build.spec import BuildSpec, build_spec
-from torchkiln.build.store import Store
+from torchkiln.building.assemble import INSIDE, Listener
+from torchkiln.building.bases import Base
+from torchkiln.building.build import Build, private_folder
+from torchkiln.building.command import local_name, prepare, run_build, write_file
+from torchkiln.building.image_locks import turn
+from torchkiln.building.labels import STAND_IN
+from torchkiln.building.source import stages
+from torchkiln.building.source.cache import keep_wheel
+from torchkiln.building.source.failures import compile_failure
+from torchkiln.building.source.fetching import fetch_source
+from torchkiln.building.source.spec import NVIDIA_DEVEL, WheelSpec, compile_base
+from torchkiln.building.spec import BuildSpec, build_spec
+from torchkiln.building.store import Store
 from torchkiln.compat.source_packages import needs_of
 from torchkiln.engine import buildx
 from torchkiln.engine.client import Engine

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.build.labels import RECIPE
-from torchkiln.build.spec import LARGE_LINE, BuildSpec, install_rank, large_pins, stage_label, wheel_stages
+from torchkiln.building.labels import RECIPE
+from torchkiln.building.spec import LARGE_LINE, BuildSpec, install_rank, large_pins, stage_label, wheel_stages
 from torchkiln.layers.image import LayeredImage
 from torchkiln.layers.overlaps import Overlap
 from torchkiln.layers.tar import Layer

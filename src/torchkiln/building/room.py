@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from torchkiln import compat
-from torchkiln.build.spec import BuildSpec, large_pins, stage_label
+from torchkiln.building.spec import BuildSpec, large_pins, stage_label
 from torchkiln.engine import disk
 from torchkiln.engine.client import Engine
 from torchkiln.errors import MachineError

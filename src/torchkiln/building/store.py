@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from torchkiln.build.command import LOCAL_REPOSITORY, Built, local_name
-from torchkiln.build.image_locks import is_in_use, turn_if_free
-from torchkiln.build.records import CacheRecord, editing_notes, read_notes
-from torchkiln.build.spec import BuildSpec, stage_label
+from torchkiln.building.command import LOCAL_REPOSITORY, Built, local_name
+from torchkiln.building.image_locks import is_in_use, turn_if_free
+from torchkiln.building.records import CacheRecord, editing_notes, read_notes
+from torchkiln.building.spec import BuildSpec, stage_label
 from torchkiln.engine import buildx, images
 from torchkiln.engine.client import Engine
 from torchkiln.files import state_dir

@@ -4,8 +4,8 @@ Unlike the recipe, this hash leaves out torchkiln's own build steps and defaults
 files must give the same hash in every later release. Add a new setting only for the rows that set it.
 """
 
-from torchkiln.build.source.spec import ONLY_FOR_SPEED, WheelSpec, release_of
-from torchkiln.build.spec import BuildSpec, effective_steps
+from torchkiln.building.source.spec import ONLY_FOR_SPEED, WheelSpec, release_of
+from torchkiln.building.spec import BuildSpec, effective_steps
 from torchkiln.fingerprint import digest
 
 

@@ -8,8 +8,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchkiln.build import startup
-from torchkiln.build.spec import TEMPLATE, BuildSpec, effective_steps, joined, large_pins, stage_label
+from torchkiln.building import startup
+from torchkiln.building.spec import TEMPLATE, BuildSpec, effective_steps, joined, large_pins, stage_label
 from torchkiln.fingerprint import digest
 
 PYTHON = ("/opt/torchkiln/bin/python", "-IB")
