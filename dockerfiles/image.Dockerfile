@@ -1,8 +1,10 @@
-# The one Dockerfile for every row. `torchkiln show --only ROW` prints it with that row's wheel stages,
-# and the command that builds it. The context `torchkiln-files` holds tools/ (the scripts beside this file,
-# and uv) and pins/ (the row's lock). Every secret is optional, and none is written to a layer.
+# The start of every row's Dockerfile. `torchkiln show --only ROW` prints the whole file, and the command that builds it.
+# The context `torchkiln-files` has tools/ (the scripts beside this file), packages/ (the row's lock, and uv) and
+# constraints.txt. Every secret is optional, and none is written to a layer.
 ARG TORCHKILN_BASE=python:3.10-slim-bookworm
 ARG TORCHKILN_KIND=runtime
+# Only layers.Dockerfile uses this one.
+ARG TORCHKILN_TOOL_STAGE=torchkiln-python
 
 FROM ${TORCHKILN_BASE} AS torchkiln-python
 USER root
@@ -18,31 +20,15 @@ RUN --mount=from=torchkiln-files,source=tools/system.sh,target=/run/torchkiln/sy
     --mount=type=secret,id=torchkiln-apt --mount=type=secret,id=torchkiln-ca,mode=0444 \
     ["sh", "/run/torchkiln/system.sh", "packages"]
 
-FROM torchkiln-system AS torchkiln-small
-RUN --mount=from=torchkiln-files,source=tools,target=/run/torchkiln \
-    --mount=from=torchkiln-files,source=pins/small.txt,target=/run/pins.txt \
+# This stage must come before the image's own. Some releases of BuildKit let the stages that start from one parent
+# share their history, and the last of them overwrites what the others wrote.
+FROM torchkiln-system AS torchkiln-packages
+RUN --mount=from=torchkiln-files,source=tools/install.py,target=/run/torchkiln/install.py \
+    --mount=from=torchkiln-files,source=packages,target=/run/packages \
     --mount=type=secret,id=torchkiln-index --mount=type=secret,id=torchkiln-ca \
-    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "small"]
+    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "split"]
 
-# Before this next line go the stages that install each large wheel, and after it a layer for each.
-FROM torchkiln-system AS torchkiln-large
-
-# The small wheels' layer lies on top, so it drops each file for which a large wheel has precedence.
-FROM torchkiln-large AS torchkiln-owners
-RUN --mount=from=torchkiln-files,source=tools/install.py,target=/run/torchkiln/install.py \
-    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "list-owners"]
-
-FROM torchkiln-small AS torchkiln-small-kept
-RUN --mount=from=torchkiln-files,source=tools/install.py,target=/run/torchkiln/install.py \
-    --mount=from=torchkiln-owners,source=/owners.json,target=/run/owners.json \
-    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/install.py", "drop-lost-files"]
-
-FROM torchkiln-large AS torchkiln-cpu
-COPY --link --from=torchkiln-small-kept /out/files/ /
-RUN --mount=from=torchkiln-files,source=tools/finish.py,target=/run/torchkiln/finish.py \
-    --mount=from=torchkiln-files,source=tools/startup.py,target=/run/torchkiln/startup.py \
-    --mount=from=torchkiln-files,source=pins/constraints.txt,target=/run/pins.txt \
-    ["/opt/torchkiln/bin/python", "-IB", "/run/torchkiln/finish.py"]
+FROM torchkiln-system AS torchkiln-cpu
 # The constraints keep a later install from replacing torch.
 ENV PATH=/opt/torchkiln/bin:$PATH \
     VIRTUAL_ENV=/opt/torchkiln \
@@ -65,4 +51,4 @@ ENV PATH=/opt/torchkiln/bin:$CUDA_HOME/bin:$PATH
 
 FROM torchkiln-system AS torchkiln-manylinux
 
-FROM torchkiln-${TORCHKILN_KIND} AS torchkiln
+FROM torchkiln-${TORCHKILN_KIND} AS torchkiln-environment

@@ -1,11 +1,7 @@
-"""Runs in a build: installs /run/pins.txt under /out, so that the same wheels always make the same layer.
+"""Runs in a build, and installs the packages of /run/packages/pins.json under /out/files with uv.
 
-install.py small                         everything in /out/files
-install.py large NAME==VERSION [VARIANT] bytecode apart, in /out/bytecode; VARIANT is a folder of the torch index
-install.py list-owners                   writes /owners.json: which installed package owns each path
-install.py drop-lost-files               removes from /out/files what a package in /run/owners.json has precedence for
-
-It gives the files that torchkiln's own layers/wheel.py and layers/overlaps.py give.
+The pins are in the order of installation. With the argument `split`, the largest folders move to /out/nvidia and
+/out/torch, which become layers of their own. The files are those that torchkiln's own layers/wheel.py gives.
 """
 
 from __future__ import annotations
@@ -14,7 +10,6 @@ import base64
 import contextlib
 import csv
 import gc
-import glob
 import hashlib
 import json
 import multiprocessing
@@ -33,7 +28,8 @@ FILES = OUT / "files"
 SITE = sysconfig.get_path("purelib")
 # Not zero: a zip file cannot hold a date before 1980, and people zip installed packages.
 FIXED_TIME = 946684800
-INSTALLED_LAST = ("triton", "torch", "torchvision", "torchaudio")
+PACKAGES = Path("/run/packages")
+SPLIT = {"nvidia": ("nvidia",), "torch": ("torch", "triton")}  # the folders of site-packages that go to each part
 
 
 class Package:
@@ -45,12 +41,6 @@ class Package:
         self.name = normalised(re.findall(r"(?im)^Name:\s*(\S+)", metadata)[0])
         with (folder / "RECORD").open(encoding="utf-8", newline="") as file:
             self.rows = [row for row in csv.reader(file) if row]
-
-    def rank(self) -> tuple[bool, int, bool, str]:
-        """Return its place in the order of installation. Of two packages with one path, the later wins."""
-        is_source_package = any(row[0] == f"{self.folder.name}/torchkiln.json" for row in self.rows)
-        last = INSTALLED_LAST.index(self.name) if self.name in INSTALLED_LAST else -1
-        return is_source_package, last, "nvidia" not in self.name, self.name
 
     def hashes(self) -> dict[str, str]:
         """Return the hash that RECORD gives for each file, by its path from site-packages."""
@@ -76,8 +66,7 @@ def normalised(name: str) -> str:
 
 
 def packages_in(site: str) -> list[Package]:
-    """Return the packages of a site-packages folder, in the order of installation."""
-    return sorted((Package(record.parent) for record in Path(site).glob("*.dist-info/RECORD")), key=Package.rank)
+    return [Package(record.parent) for record in Path(site).glob("*.dist-info/RECORD")]
 
 
 def remove_url_query(package: Package) -> None:
@@ -145,32 +134,37 @@ def overlap_winners(packages: list[Package]) -> list[Package]:
     return winners
 
 
-def install(variant: str | None) -> None:
-    run_uv(Path("/run/pins.txt"), variant)
-    # uv installs packages side by side, so chance decides between two that have one path.
-    lines = Path("/run/pins.txt").read_text().replace("\\\n", "").splitlines()
-    pins = {re.split("[= ]", line)[0]: line for line in lines}
-    for package in overlap_winners(packages_in(f"{FILES}{SITE}")):
-        Path("/tmp/winner.txt").write_text(pins[package.name])
-        run_uv(Path("/tmp/winner.txt"), variant, "--reinstall")
+def install(pins: list[dict[str, str]]) -> None:
+    run_uv(pins)
+    # uv installs packages in parallel, so chance decides between two that have the same path.
+    installed = {package.name: package for package in packages_in(f"{FILES}{SITE}")}
+    by_name = {pin["name"]: pin for pin in pins}
+    for package in overlap_winners([installed[name] for name in by_name if name in installed]):
+        run_uv([by_name[package.name]], "--reinstall")
 
 
-def run_uv(pins: Path, variant: str | None, *options: str) -> None:
+def run_uv(pins: list[dict[str, str]], *options: str) -> None:
     secret, ca = Path("/run/secrets/torchkiln-index"), Path("/run/secrets/torchkiln-ca")
     settings = json.loads(secret.read_text()) if secret.exists() else {}
     # The base's own uv settings would change what is installed.
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     env.update(settings.get("env", {}))
-    if variant:
-        env.update(UV_DEFAULT_INDEX=f"{settings['torch_index']}/{variant}", UV_INDEX="")
     if ca.exists():
         env["SSL_CERT_FILE"] = str(ca)
-    command = ["/run/torchkiln/uv", "pip", "install", "--no-config", "--no-cache", "--no-deps", "--require-hashes"]
+    command = [str(PACKAGES / "uv"), "pip", "install", "--no-config", "--no-cache", "--no-deps", "--require-hashes"]
     command += ["--python", sys.executable, "--prefix", f"{FILES}{sys.prefix}", *options, "-r", "-"]
-    for index, text in pins_by_index(pins, settings.get("sources", {})).items():
-        # Every file is held to its hash, so any index will do for a package that is not bound to one.
-        strategy = "first-index" if index else "unsafe-first-match"
-        indexes = {"UV_INDEX": f"{index} {env.get('UV_INDEX', '')}".strip(), "UV_INDEX_STRATEGY": strategy}
+
+    groups: dict[tuple[str, str, str], str] = {}
+    for pin in pins:
+        source = pin["options"], pin["variant"], settings.get("sources", {}).get(pin["name"], "")
+        groups[source] = groups.get(source, pin["options"]) + pin["requirement"]
+    for (_, variant, index), text in groups.items():
+        # Every file is checked against its hash, so any index will do for a package that is not bound to one.
+        indexes = {"UV_INDEX_STRATEGY": "first-index" if index else "unsafe-first-match"}
+        if variant:
+            indexes.update(UV_DEFAULT_INDEX=f"{settings['torch_index']}/{variant}", UV_INDEX=index)
+        else:
+            indexes.update(UV_INDEX=f"{index} {env.get('UV_INDEX', '')}".strip())
         if subprocess.run(command, input=text.encode(), env={**env, **indexes}).returncode:
             sys.exit(1)
     for leftover in FILES.glob(f"{sys.prefix[1:]}/.lock"):
@@ -179,26 +173,16 @@ def run_uv(pins: Path, variant: str | None, *options: str) -> None:
         correct(package)
 
 
-def pins_by_index(pins: Path, sources: dict[str, str]) -> dict[str, str]:
-    """Return the text of the pins that are bound to each index. The others, and any options, have an empty key."""
-    groups: dict[str, str] = {}
-    for entry in re.split(r"(?m)^(?=\S)", pins.read_text()):
-        index = sources.get(entry.partition("==")[0], "")
-        groups[index] = groups.get(index, "") + entry
-    if "--no-index" in groups.get("", ""):  # a compiled wheel comes from no index
-        return {"": pins.read_text()}
-    return {index: text for index, text in groups.items() if text}
-
-
 def tree(root: Path) -> Iterator[os.DirEntry[str]]:
-    """As Path.rglob("*"), which takes seconds over torch's headers."""
+    """Yield all that a folder contains. Path.rglob takes seconds over torch's headers."""
     for entry in list(os.scandir(root)):
         yield entry
         if entry.is_dir(follow_symlinks=False):
             yield from tree(Path(entry))
 
 
-def settle(entry: os.DirEntry[str]) -> None:
+def normalise(entry: os.DirEntry[str]) -> None:
+    """Fix the mode and the time, so that the same wheels always make the same layer."""
     if not entry.is_symlink():
         mode = entry.stat().st_mode & 0o7777
         usual = 0o755 if mode & 0o111 else 0o644
@@ -209,7 +193,7 @@ def settle(entry: os.DirEntry[str]) -> None:
 
 def compile_source(path: str) -> None:
     os.utime(path, (FIXED_TIME, FIXED_TIME))  # bytecode records its source's time
-    # Some packages ship files that do not compile, on purpose. pip passes over those too.
+    # Some packages ship files that do not compile, on purpose. pip skips those too.
     with contextlib.suppress(py_compile.PyCompileError):
         py_compile.compile(path, dfile=path[len(str(FILES)) :], doraise=True)
 
@@ -222,53 +206,24 @@ def compile_sources() -> None:
         pool.map(compile_source, sources, chunksize=25)
 
 
-def move(entry: os.DirEntry[str], part: str) -> None:
-    target = OUT / part / Path(entry).relative_to(FILES)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    os.rename(entry, target)
-
-
-def main(kind: str, pin: str = "", variant: str | None = None) -> None:
-    for part in ("files", "bytecode", "largest"):
-        (OUT / part).mkdir(parents=True)
-    install(variant)
-    compile_sources()
-    installed = list(tree(FILES))
-    if pin.startswith("torch=="):
-        # Docker compresses a layer on one core, and torch's is the one that every new release uploads.
-        files = (entry for entry in installed if entry.is_file() and not entry.name.endswith(".pyc"))
-        move(max(files, key=lambda entry: (entry.stat(follow_symlinks=False).st_size, entry.path)), "largest")
-    if kind == "large":
-        # Bytecode differs between builds of one Python, and must not take the libraries' layer with it.
-        for cache in (entry for entry in installed if entry.name == "__pycache__"):
-            move(cache, "bytecode")
-    for entry in tree(OUT):
-        settle(entry)
-
-
-def list_owners() -> None:
-    owners = [(package.rank(), list(package.hashes())) for package in packages_in(SITE)]
-    Path("/owners.json").write_text(json.dumps(owners))
-
-
-def drop_lost_files() -> None:
-    owners = json.loads(Path("/run/owners.json").read_bytes())
-    below = {path: tuple(rank) for rank, paths in owners for path in paths}
-    ranks = [(package.rank(), package) for package in packages_in(f"{FILES}{SITE}")]
-    here = {path: rank for rank, package in ranks for path in package.hashes()}
-    for name in here.keys() & below.keys():
-        if below[name] > here[name]:
-            path = Path(f"{FILES}{SITE}", name)
-            bytecode = path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc") if path.suffix == ".py" else ()
-            for lost in filter(Path.exists, [path, *bytecode]):
-                lost.unlink()
-                os.utime(lost.parent, (FIXED_TIME, FIXED_TIME))
+def split() -> None:
+    """Move the libraries out of /out/files. Bytecode stays, because it differs between builds of one Python."""
+    for part, names in SPLIT.items():
+        site = Path(f"{OUT / part}{SITE}")
+        site.mkdir(parents=True)
+        for folder in filter(Path.is_dir, (Path(f"{FILES}{SITE}", name) for name in names)):
+            folder.rename(site / folder.name)
+        for cache in [entry for entry in tree(site) if entry.name == "__pycache__"]:
+            target = FILES / Path(cache).relative_to(OUT / part)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.rename(cache, target)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "list-owners":
-        list_owners()
-    elif sys.argv[1] == "drop-lost-files":
-        drop_lost_files()
-    else:
-        main(*sys.argv[1:])
+    FILES.mkdir(parents=True)
+    install(json.loads((PACKAGES / "pins.json").read_bytes()))
+    compile_sources()
+    if sys.argv[1:] == ["split"]:
+        split()
+    for each in tree(OUT):
+        normalise(each)

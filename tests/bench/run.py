@@ -25,10 +25,10 @@ from support.project import Project, registry_get
 from support.sandbox import ROOT, sandbox
 from support.wheels import FILENAME, write_huge_wheel
 from torchkiln import load
-from torchkiln.building.assemble import WORKERS
-from torchkiln.building.spec import large_pins
+from torchkiln.building.compose import WORKERS
 from torchkiln.certificates import ca_bundle
 from torchkiln.layers.download import Downloader
+from torchkiln.layers.groups import large_pins
 from torchkiln.layers.python import Python
 from torchkiln.lock.file import current_lock
 from torchkiln.lock.network import host_network
@@ -42,9 +42,10 @@ CHANGES = {
 }
 MAKE_LAYER = """
 import os, re, sys
-from torchkiln.layers.tar import write_layer
+from torchkiln.layers.tar import write_tar
 from torchkiln.layers.wheel import installed_files
-write_layer(installed_files(open(sys.argv[1], "rb"), sys.argv[1], "3.10"), open(os.devnull, "wb"))
+from torchkiln.oci.deflate import Gzip
+write_tar(installed_files(open(sys.argv[1], "rb"), sys.argv[1], "3.10"), Gzip(open(os.devnull, "wb")))
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 PARTS = ["plan", "wheels", "classic", "containerd", "source"]

@@ -18,8 +18,7 @@ from support.nvcc import TOOLS
 from support.project import Project, digest_in, registry_get, unique
 from support.registries import proxy
 from support.sandbox import ROOT, sandbox
-from support.wheels import EVERY_KIND, FILENAME, make_wheel, write_huge_wheel
-from torchkiln.layers.tar import write_layer
+from support.wheels import EVERY_KIND, FILENAME, make_wheel, write_huge_wheel, write_layer
 from torchkiln.layers.wheel import installed_files
 
 SITE = "lib/python3.10/site-packages"

@@ -14,7 +14,7 @@ from support.registries import proxy
 from torchkiln.building.labels import INPUTS, RECIPE
 from torchkiln.fingerprint import digest
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest
-from torchkiln.oci.pulling import remote_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.referrers import EMPTY
 from torchkiln.records.catalog import parallel_map
 from torchkiln.records.entries import entry_for, file_text
@@ -45,7 +45,7 @@ def publish_many(repository, row):
             repository, repository, manifest, json.dumps({"bomFormat": "CycloneDX", "serialNumber": recipe}).encode()
         )
         store_receipt(repository, manifest.config_digest, Receipt(passes=(passed,)))
-        entry = entry_for(row.id, remote_of(repository, manifest), passed, row.tag_names, None)
+        entry = entry_for(row.id, Image.read(repository, manifest), passed, row.tag_names, None)
         HISTORY.write_file(repository, entry.key, file_text(entries, entry))
         entries.append(entry)
     repository.put_manifest(row.tag_names[0], manifest)

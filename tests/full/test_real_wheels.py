@@ -11,9 +11,9 @@ import pytest
 import uv
 
 from support.registries import serving
+from support.wheels import write_layer
 from torchkiln.layers import wheel
 from torchkiln.layers.python import Python
-from torchkiln.layers.tar import write_layer
 
 # Each is taken at its newest release that has a wheel for this Python. They were chosen from memory, not from counts.
 NEWEST = """

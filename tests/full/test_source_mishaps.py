@@ -10,7 +10,8 @@ from support.sources import (
     source,
     write_source,
 )
-from torchkiln.pipeline import execute, source_wheels
+from torchkiln.oci import copy
+from torchkiln.source_packages import wheel_cache
 
 __all__ = ["images", "index", "project"]  # fixtures
 
@@ -81,11 +82,11 @@ def test_a_cached_wheel_that_has_lost_its_layer_is_compiled_again(project, repos
 
 def test_a_wheel_from_a_stand_in_base_stays_away_from_real_registries_and_engines(project, repository, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (source_wheels, execute):
+        for module in (wheel_cache, copy):
             patch.setattr(module, "is_loopback", lambda host: False)
         assert "stand-in base may not go" in run(project, "push-all", code=3).err and not wheels_in(repository)
     assert compiled(run(project, "push-all")) == [] and wheels_in(repository)
 
-    monkeypatch.setattr(source_wheels, "compiles_on_stand_in", lambda *_: False)  # as on an engine with the real base
+    monkeypatch.setattr(wheel_cache, "compiles_on_stand_in", lambda *_: False)  # as on an engine with the real base
     ran = run(project, "build", "--force")
     assert compiled(ran) == ["kernels"] and ran.err.count("compiled on the sandbox's stand-in base") == 2

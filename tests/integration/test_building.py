@@ -44,7 +44,8 @@ def python(project, image, code, *options):
 
 def test_a_row_from_the_torch_index_with_variables_that_stay_text(project):
     nasty = 'a "b" $HOME \\ `c` <<EOF #d'
-    project.write("versions.toml", f"packages = 'torchvision'\nenv = {{ NASTY = '{nasty}' }}\n{OLD_ROW}")
+    startup = "user = 1234\nworkdir = '/work'\nentrypoint = 'env'\nlabels = { team = 'vision' }\n"
+    project.write("versions.toml", f"packages = 'torchvision'\nenv = {{ NASTY = '{nasty}' }}\n{startup}{OLD_ROW}")
     assert "locks/cuda11.3-torch1.12.0.txt is missing" in project.run("build", "--locked").expect(2).err
     image = build(project)
     code = "import os, torch, torchvision; print(torch.__version__, torchvision.__version__, os.environ['NASTY'])"
@@ -71,6 +72,20 @@ def test_a_base_whose_shell_activates_conda_does_not_take_torch_from_a_login(pro
     project.write("versions.toml", f'base = "{base}"\nenv = {{ OURS = "a b" }}\n{OLD_ROW}')
     script = "python -c 'import os, torch; print(torch.__version__, os.environ[\"OURS\"])'"
     assert project.docker("run", "--rm", build(project), "su", "-", "-c", script) == "1.12.0+cu113 a b"
+    project.docker("rmi", base)
+
+
+def test_the_history_names_the_right_layers_on_a_base_of_the_users_own(project, index):
+    """With three more steps in the base, BuildKit lets two stages on one parent overwrite each other's."""
+    index.add("noisy", "1.0", files={"noise": os.urandom(3_000_000)})
+    project.write("base/Dockerfile", "FROM python:3.10-slim-bookworm\n" + "RUN true\n" * 3)
+    project.docker("buildx", "build", "--load", "--tag", base := f"{unique()}:1", "base")
+    project.write("versions.toml", f'base = "{base}"\ncompiler = false\npackages = "noisy"\n{OLD_ROW}')
+    ran = project.run("build", "--json").expect(0)
+    history = project.docker("history", "--no-trunc", "--format={{.Size}} {{.CreatedBy}}", ran.row["image"])
+    assert [line.split()[0][:2] for line in history.splitlines() if "noisy" in line] in (["3M"], ["3."])
+    assert "other packages 3." in ran.err and "apt's packages" not in ran.err
+    project.run("clean", "--file", "versions.toml")
     project.docker("rmi", base)
 
 
@@ -209,11 +224,13 @@ def test_a_build_that_cannot_fit_is_refused_before_it_starts(project):
 
 
 def test_prune_keeps_what_later_rows_need_and_clean_takes_only_torchkilns(project, index, engine):
+    state = Path(os.environ["TORCHKILN_STATE"])
+
     def cached(word):
-        return [record for record in engine.client.df()["BuildCache"] if word in record["Description"]]
+        return {record["ID"] for record in engine.client.df()["BuildCache"] if word in record["Description"]}
 
     def on_host():
-        return list(Path(os.environ["TORCHKILN_STATE"]).glob("layers/blobs/*"))
+        return list(state.glob("layers/blobs/*"))
 
     shared, own, foreign = unique("nvidia-shared"), unique("nvidia-own"), unique("foreign")
     for name in (shared, own):
@@ -224,18 +241,23 @@ def test_prune_keeps_what_later_rows_need_and_clean_takes_only_torchkilns(projec
     project.write("versions.toml", f"{OLD_ROW}packages = ['{shared}', '{own}']\n{second}packages = '{shared}'\n")
     project.run("lock").expect(0)
     index.requests.clear()
+    of_other_tests = cached("/run/torchkiln/")
 
-    seen = {"before:build_image": "docker buildx du --verbose >cache.txt"}
+    seen = {
+        "before:build_image": f"awk 1 {state}/layers/leases/* >leases.txt; docker buildx du --verbose >cache.txt; :"
+    }
     rows = project.run("build", "--json", "--prune", hooks=seen).expect(0).json["rows"]
-    before_second = (project.root / "cache.txt").read_text()
-    assert (shared in before_second, own in before_second) == (True, False)
+    kept = [line.split()[1:] for line in (project.root / "leases.txt").read_text().splitlines() if "blobs/" in line]
+    assert ([f"{shared}==1.0"] in kept, [f"{own}==1.0"] in kept) == (True, False)
+    assert "system.sh" in (project.root / "cache.txt").read_text()
     assert [row["image"] for row in rows] == [None, None]
-    assert (cached(shared), on_host()) == ([], [])
+    assert (cached("/run/torchkiln/") - of_other_tests, on_host()) == (set(), [])
     assert index.requests.count(f"/simple/{shared.replace('-', '_')}-1.0-py3-none-any.whl") == 1
 
     image = build(project, "--only", "cpu")
-    assert cached(shared) and on_host()
+    assert cached("/run/torchkiln/") - of_other_tests and on_host()
     assert project.run("clean", "--json", "--only", "cpu").expect(0).json["images"] == 1
-    assert (cached(shared), on_host(), project.docker("images", "--quiet", image)) == ([], [], "")
+    assert (cached("/run/torchkiln/") - of_other_tests, on_host()) == (set(), [])
+    assert project.docker("images", "--quiet", image) == ""
     assert cached(foreign)
     project.docker("rmi", foreign)

@@ -10,11 +10,12 @@ import pytest
 from support.project import small_project, unique
 from torchkiln import load
 from torchkiln.building.bases import Base
-from torchkiln.building.build import build_image
-from torchkiln.building.command import local_name
+from torchkiln.building.build import Build, build_image
 from torchkiln.building.labels import staleness
+from torchkiln.building.local_images import LocalImages
 from torchkiln.building.spec import build_spec
-from torchkiln.building.store import Store
+from torchkiln.engine.images import remove_names
+from torchkiln.oci.store import ContentStore
 from torchkiln.progress import Progress
 
 
@@ -22,8 +23,8 @@ from torchkiln.progress import Progress
 def project(tmp_path, engine):
     project = small_project(tmp_path, None)
     yield project
-    store, last = Store(engine), spec(project)
-    store.remove_names([*store.earlier(last), local_name(last)])
+    last = spec(project)
+    remove_names(engine, [*LocalImages(engine).earlier(last), last.local_name])
 
 
 def spec(project):
@@ -53,14 +54,16 @@ def test_the_image_has_what_was_hashed_and_no_secret(project):
 
 @pytest.mark.parametrize("source", [".", "payload"])
 def test_what_a_bases_onbuild_step_reads_is_built_and_watched(project, engine, source):
-    base, store = f"{unique()}:1", Store(engine)
+    base = f"{unique()}:1"
     project.write("base/Dockerfile", f"FROM scratch\nCOPY Dockerfile /\nONBUILD COPY {source} /app/\n")
     project.docker("buildx", "build", "--load", "--tag", base, "base")
     project.write("image/Dockerfile", f"FROM {base}\nWORKDIR /{unique()}\n").write("image/payload", "old")
     with Progress().step("build") as step:
-        image = build_image(store, spec(project), {base: Base("", base)}, step, expired=False).reference
-    assert files_in(project, image)["payload"] == "old"
-    labels = store.find_config(image).labels
+        image = build_image(
+            Build(spec(project), {base: Base("", base)}, LocalImages(engine), ContentStore("test")), step
+        )
+    assert files_in(project, image.reference)["payload"] == "old"
+    labels = image.labels
     assert staleness(labels, spec(project), None) is None
     project.write("image/payload", "new")
     assert staleness(labels, spec(project), None).reason == "the context changed (payload)"

@@ -56,7 +56,7 @@ def test_the_cached_wheel(team, tmp_path):
 
 @pytest.mark.parametrize("row", ["plain", TORCH])
 def test_a_hold_stands_under_a_new_id_and_new_build_steps(team, row, monkeypatch):
-    monkeypatch.setattr("torchkiln.building.spec.LOGIN_STEP", "RUN {command}\n")
+    monkeypatch.setattr("torchkiln.building.dockerfile.INSTALLED_LAYERS", "RUN true\n")
     table = next(each for each in team.rows if each.get("name", TORCH) == row)
     monkeypatch.setitem(table, "name", "renamed")
     team.project.write("locks/renamed.txt", (team.project.root / f"locks/{TORCH}.txt").read_text())

@@ -6,6 +6,8 @@ from support.project import tags_in, unique
 from support.published import broken_tags, client, is_whole
 from support.registries import proxy
 from support.staged import ROW, Team
+from torchkiln.oci.copy import copy_image
+from torchkiln.oci.model import Image
 
 EVERYTHING = ("--keep", "0", "--yes")
 
@@ -60,7 +62,7 @@ def test_the_images_of_a_project_whose_repository_is_our_staging(team, tmp_path)
     in_flight = other.stage(content="in flight", days_old=30)
     where = client(other.repository)
     staging = client(other.top["staging"])
-    list(where.copy_blobs(staging, manifest := staging.manifest(in_flight)))
+    copy_image(Image.read(staging, manifest := staging.manifest(in_flight)), where)
     where.put_manifest(f"torchkiln-{'a' * 32}", manifest)
     before = tags_in(other.repository)
     team.publish()

@@ -10,7 +10,7 @@ from support.published import client
 from support.registries import proxy, refuse
 from support.sandbox import ROOT
 from support.staged import ROW, Team
-from torchkiln.building import spec
+from torchkiln.building import dockerfile
 
 LOCK = (ROOT / "tests/fixtures/lock-format-1.txt").read_text()
 TORCH_ROW = {"cuda": "11.7", "torch": "2.0.0", "python": "3.10", "packages": ["torchvision"], "tags": ["latest"]}
@@ -117,7 +117,7 @@ def test_a_hold_stands(team, tmp_path, monkeypatch, change):
     else:
         steps = Project(shutil.copytree(ROOT / "dockerfiles", tmp_path / "steps"))
         steps.edit("image.Dockerfile", "USER root\n", "USER root\nENV NEW=1\n")
-        monkeypatch.setattr(spec, "shipped", lambda name: steps.root)
+        monkeypatch.setattr(dockerfile, "shipped", lambda name: steps.root)
     team.stage()
     assert team.push().expect(0).row["hold"]["withdrawn"] == [bad] and team.holds("latest") == [good]
     assert team.rollback("--release").expect(0).row["released"] == [bad]

@@ -9,14 +9,13 @@ import pytest
 from support.in_process import run_here
 from support.index import only_index, small_index
 from support.project import Project
-from torchkiln.building.startup import user_script
+from torchkiln.building.dockerfile import read_shipped
 from torchkiln.engine.images import read_config
 from torchkiln.gate.launcher import Launcher, load_scripts
 from torchkiln.gate.user_tests import pack, run_test
 from torchkiln.matrix import load
-from torchkiln.pipeline.results import Options
-from torchkiln.pipeline.row_context import RowContext
-from torchkiln.row import Startup, Suite, SuiteFile, User
+from torchkiln.pipeline.execute import claims_for_gate
+from torchkiln.row import Suite, SuiteFile
 from torchkiln.runners.docker.runner import DockerRunner
 
 VERSIONS = r"""
@@ -64,7 +63,7 @@ def test_the_image_starts_as_its_keys_say_and_its_tests_get_what_it_lacks(projec
     script = "touch a ~/.cache/a; cp /bin/true ~/.local/bin/mine; mine; ! python -c 'import plug' 2>/dev/null"
     assert run_test(launcher, script, {}).exit_code == 0
     (row,) = load(project.root / "versions.toml")
-    packed = pack(RowContext(row, Options(), None, None).row.claims.suite)
+    packed = pack(claims_for_gate(row).suite)
     outcome = run_test(launcher, "checker; PYTHONPATH=src checker; touch tests/new; exit 7", packed)
     assert (outcome.exit_code, outcome.output.splitlines()) == (7, ["7.0 ours 1234"] * 2)
 
@@ -101,7 +100,7 @@ def test_the_folder_is_made_for_any_user_on_a_read_only_root_and_removed(engine,
 )
 def test_a_user_on_a_base_that_has_some(engine, arguments, entry):
     launcher = Launcher(DockerRunner(engine), read_config(engine, "python:3.10-slim-bookworm"), 60)
-    (text,) = user_script(Startup(User(1))).values()
+    text = read_shipped("add_user.sh")
     uid = arguments.split()[0]
     script = f"""useradd -m -u 1000 -g 100 ubuntu; sh "$(dirname "$0")/add.sh" {arguments} ''; getent passwd {uid}"""
     assert launcher.run_shell(script.encode(), {"add.sh": text.encode()}).output.startswith(entry)

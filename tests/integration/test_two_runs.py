@@ -13,7 +13,6 @@ from support.in_process import remove_images, run_here, use_doubles
 from support.project import digest_in, publish_new_base, registry_get, small_project, unique
 from support.registries import proxy
 from torchkiln import load
-from torchkiln.building.command import local_name
 from torchkiln.building.spec import build_spec
 from torchkiln.oci import connection
 from torchkiln.pipeline.results import Options
@@ -84,7 +83,7 @@ def test_the_same_recipe_on_a_newer_base_is_not_replaced(new_project, repository
 
     def overtake():
         # The other run stands for another machine, which would not take this engine's name for the image.
-        project.docker("tag", local_name(build_spec(load(project.root / "versions.toml")[0], None)), kept)
+        project.docker("tag", build_spec(load(project.root / "versions.toml")[0], None).local_name, kept)
         publish_new_base(project, base)
         newer.append(publish(project, TORCHKILN_STATE=str(tmp_path / "other-state")))
 

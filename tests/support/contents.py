@@ -47,7 +47,9 @@ def settings_of(project, image):
 def wheel_layers(project, image):
     """The diff id of each layer of wheels, by the names of its packages."""
     history = project.docker("history", "--no-trunc", "--format={{.CreatedBy}}", image).splitlines()
-    steps = [step.split() for step in history if step.startswith(("COPY", "RUN", "WHEELS"))]
+    steps = [
+        step.split() for step in history if step.startswith(("COPY", "RUN", "WHEELS", "BYTECODE", "SDISTS", "FINISH"))
+    ]
     diff_ids = json.loads(project.docker("inspect", "--format={{json .RootFS.Layers}}", image))
     last_first = zip(steps, reversed(diff_ids), strict=False)
     return {

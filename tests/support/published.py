@@ -6,7 +6,9 @@ from support.in_process import run_here
 from support.project import digest_in, registry_get, small_project, tags_in, unique
 from torchkiln.oci.answers import descriptors_in
 from torchkiln.oci.connection import Connection
+from torchkiln.oci.copy import copy_image
 from torchkiln.oci.manifest import OCI_INDEX, OCI_MANIFEST
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
 
 NO_ENGINE = {"DOCKER_HOST": "unix:///nowhere.sock"}
@@ -69,7 +71,7 @@ def copy_repository(source, target):
     source, target = client(source), client(target)
 
     def copy(reference, manifest):
-        list(target.copy_blobs(source, manifest))
+        copy_image(Image.read(source, manifest), target)
         for child in descriptors_in(manifest.body):
             copy(child["digest"], source.manifest(child["digest"]))
         target.put_manifest(reference, manifest)

@@ -11,8 +11,9 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.layers.tar import write_layer
+from torchkiln.layers.tar import write_tar
 from torchkiln.layers.wheel import installed_files
+from torchkiln.oci.deflate import Gzip
 
 FILENAME = "my_pkg-1.0-py3-none-any.whl"
 INFO, DATA = "My_Pkg-1.0.dist-info", "My_Pkg-1.0.data"
@@ -108,3 +109,9 @@ def write_huge_wheel(path, size):
             file.write(chunk := os.urandom(100_000).ljust(1_000_000))
             hasher.update(chunk)
     return hasher.hexdigest()
+
+
+def write_layer(files, target):
+    compressor = Gzip(target)
+    write_tar(files, compressor)
+    return compressor.close()

@@ -9,12 +9,12 @@ import pytest
 from support.project import Project
 from support.registries import serving
 from torchkiln import retry
-from torchkiln.building.store import Store
+from torchkiln.building.local_images import LocalImages
 from torchkiln.errors import RegistryError
 from torchkiln.files import state_dir
 from torchkiln.oci.connection import Connection
 from torchkiln.oci.manifest import digest_of
-from torchkiln.oci.pulling import remote_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
 
 DEEP = "[" * 100_000
@@ -23,9 +23,9 @@ NOTE = {"row": "a", "root": "/caf\udce9", "builder": None, "cache": {}, "names":
 
 def removed_by_clean(text):
     removed = []
-    api = SimpleNamespace(remove_image=removed.append)
+    api = SimpleNamespace(remove_image=removed.append, images=lambda _: [])
     (state_dir("engines", "id") / "notes.json").write_text(text)
-    Store(SimpleNamespace(id="id", client=SimpleNamespace(api=api))).clean({(NOTE["row"], NOTE["root"])})
+    LocalImages(SimpleNamespace(id="id", client=SimpleNamespace(api=api))).clean({(NOTE["row"], NOTE["root"])})
     return removed
 
 
@@ -98,7 +98,7 @@ def test_a_malformed_image_is_one_that_torchkiln_did_not_build(ask, config, blob
     manifest = json.dumps({"config": {"digest": digest_of(config.encode()), "size": 5} | blob, "layers": []})
 
     def look(repository):
-        remote = remote_of(repository, repository.tagged("one"))
+        remote = Image.read(repository, repository.tagged("one"))
         return remote.config.labels, remote.manifest.size
 
     found = ask(look, lambda handler: (200, (config if "/blobs/" in handler.path else manifest).encode()))
@@ -110,7 +110,7 @@ def test_an_image_in_a_registry_has_its_whole_config(ask):
     config = json.dumps({"os": "linux", "architecture": "amd64", "config": settings}).encode()
     manifest = json.dumps({"config": {"digest": digest_of(config), "size": len(config)}, "layers": []}).encode()
     found = ask(
-        lambda repository: remote_of(repository, repository.tagged("one")).config,
+        lambda repository: Image.read(repository, repository.tagged("one")).config,
         lambda handler: (200, config if "/blobs/" in handler.path else manifest),
     )
     assert (found.platform, found.user, found.entrypoint, found.cmd) == (

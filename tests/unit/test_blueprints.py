@@ -10,13 +10,16 @@ from support.git import commit_all, git
 from support.project import Project
 from support.sandbox import ROOT
 from torchkiln import load
+from torchkiln.building import dockerfile
 from torchkiln.building import spec as blueprints
 from torchkiln.building.bases import Base
-from torchkiln.building.command import prepare
+from torchkiln.building.builder import prepare
 from torchkiln.building.labels import INPUTS, labels_for, staleness
-from torchkiln.building.spec import build_spec, large_pins
+from torchkiln.building.spec import build_spec
 from torchkiln.dockerfile.context import context_files
 from torchkiln.git import source_url
+from torchkiln.layers import wheels
+from torchkiln.layers.groups import large_pins
 from torchkiln.lock.file import current_lock, read_lock
 from torchkiln.lock.network import Network
 
@@ -49,15 +52,27 @@ def why_rebuilt(before, after):
     return stale and stale.reason
 
 
-@pytest.mark.parametrize("name", ["finish.py", "system.sh", "image.Dockerfile"])
+@pytest.mark.parametrize("name", ["finish.py", "system.sh", "image.Dockerfile", "layers.py", "layers.Dockerfile"])
 def test_a_comment_in_torchkilns_own_steps_rebuilds_nothing_and_a_step_says_whose_it_is(tmp_path, monkeypatch, name):
     folder = shutil.copytree(ROOT / "dockerfiles", tmp_path / "dockerfiles")
-    monkeypatch.setattr(blueprints, "shipped", lambda _: folder)
+    monkeypatch.setattr(dockerfile, "shipped", lambda _: folder)
     Project(tmp_path).write("image/Dockerfile", "FROM torchkiln\n")
     before = spec(tmp_path, 'dockerfile = "image/Dockerfile"')
     for added, reason in [("# why", None), ("ENV", "torchkiln's own build steps have changed since it was built")]:
         (folder / name).write_text(f"{(folder / name).read_text()}\n{added}\n")
         assert why_rebuilt(before, spec(tmp_path, 'dockerfile = "image/Dockerfile"')) == reason
+
+
+@pytest.mark.parametrize("name", ["layers/wheel.py", "layers/tar.py", "layers/groups.py", "building/compose.py"])
+def test_a_change_to_the_code_that_makes_layers_rebuilds_and_a_comment_does_not(tmp_path, monkeypatch, name):
+    before, code_id = spec(tmp_path), wheels.code_id.__wrapped__
+    for package in ("layers", "building"):
+        shutil.copytree(ROOT / "src/torchkiln" / package, tmp_path / package)
+    monkeypatch.setattr(wheels, "code_id", lambda: code_id(tmp_path / "layers"))
+    monkeypatch.setattr(blueprints, "__file__", str(tmp_path / "building/spec.py"))
+    for added, reason in [("# why", None), ("FIX = 1", "torchkiln's own build steps have changed since it was built")]:
+        (tmp_path / name).write_text(f"{(tmp_path / name).read_text()}\n{added}\n")
+        assert why_rebuilt(before, spec(tmp_path)) == reason
 
 
 @pytest.mark.parametrize(
@@ -147,7 +162,7 @@ def test_bases_are_pinned_unless_that_would_replace_a_stage_and_no_secret_is_an_
     plan = spec(tmp_path, 'dockerfile = "image/Dockerfile"')
     bases = {name: Base("sha256:1", f"{name}@sha256:1") for name in ("node", "debian:12")}
     network = Network(index="https://ada:hunter22@a.example", proxies={"HTTPS_PROXY": "http://ada:hunter22@b.example"})
-    command = prepare(plan, bases, network, tmp_path / "out")
+    command = prepare(plan, bases, network, tmp_path / "out").image_command()
     pinned = [argument for argument in command if "docker-image://" in argument]
     assert pinned == ["--build-context=debian:12=docker-image://debian:12@sha256:1"]
     assert "--build-arg=HTTPS_PROXY" in command

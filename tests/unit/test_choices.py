@@ -8,7 +8,7 @@ import pytest
 from support.project import Project
 from support.sandbox import ROOT
 from torchkiln import load
-from torchkiln.building import spec as spec_module
+from torchkiln.building import dockerfile
 from torchkiln.building.choices import choices_of
 from torchkiln.building.legacy_recipe import legacy_recipe
 from torchkiln.building.spec import build_spec
@@ -40,9 +40,9 @@ def test_both_hashes_outlast_a_change_of_torchkilns_build_steps(project, tmp_pat
         steps = Project(shutil.copytree(ROOT / "dockerfiles", tmp_path / "steps"))
         steps.edit("image.Dockerfile", "USER root\n", "USER root\nENV NEW=1\n")
         steps.write("install.py", "print('another installer')\n")
-        monkeypatch.setattr(spec_module, "shipped", lambda name: steps.root)
-        for name in ("WHEEL_STAGE", "COMPILED_STAGE", "LOGIN_STEP"):
-            monkeypatch.setattr(spec_module, name, getattr(spec_module, name) + "RUN true\n")
+        monkeypatch.setattr(dockerfile, "shipped", lambda name: steps.root)
+        for name in ("INSTALLED_LAYERS", "USER_PATH"):
+            monkeypatch.setattr(dockerfile, name, getattr(dockerfile, name) + "RUN true\n")
         assert not {each.recipe for each in specs(project).values()} & {each["recipe"] for each in RECIPES.values()}
     found = specs(project)
     assert {name: choices_of(spec) for name, spec in found.items()} == CHOICES

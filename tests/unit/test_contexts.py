@@ -9,7 +9,7 @@ import pytest
 from support.project import Project
 from torchkiln import load
 from torchkiln.building.bases import Base, base_names
-from torchkiln.building.command import prepare
+from torchkiln.building.builder import prepare
 from torchkiln.building.labels import INPUTS, labels_for, staleness
 from torchkiln.building.spec import build_spec
 from torchkiln.dockerfile.context import context_files
@@ -36,7 +36,7 @@ def spec(project):
 def given(plan):
     """The folder that buildx is told to build from."""
     bases = {name: Base("", name) for name in base_names(plan.row)}
-    return Path(prepare(plan, bases, Network(), plan.row.root.parent / "build")[-1])
+    return Path(prepare(plan, bases, Network(), plan.row.root.parent / "build").image_command()[-1])
 
 
 def reason(labels, project):

@@ -7,9 +7,9 @@ import pytest
 
 from torchkiln.building.labels import Staleness
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
-from torchkiln.oci.pulling import Remote
+from torchkiln.oci.model import Image
 from torchkiln.pipeline.decide import Held, Observation, cpu_tested_image, decide
-from torchkiln.pipeline.inventory import Image, Inventory
+from torchkiln.pipeline.inventory import Candidate, Inventory
 from torchkiln.pipeline.results import Options
 from torchkiln.records.holds import Hold
 from torchkiln.records.receipts import Pass, Receipt
@@ -23,9 +23,9 @@ def image(name, *, pushed=True, failed=False, **passed):
     passes = (Pass(**{"gate": GATE, "at": NOW, "device": "a device", **passed}),) if passed else ()
     receipt = Receipt(passes=passes, failed_at=NOW if failed else None)
     if not pushed:
-        return Image(None, None, name, receipt)
+        return Candidate(None, None, name, receipt)
     body = json.dumps({"config": {"digest": digest_of(name.encode()), "size": 1}, "layers": []}).encode()
-    return Image(None, Remote(None, Manifest(body, OCI_MANIFEST), None), None, receipt)
+    return Candidate(None, Image(None, Manifest(body, OCI_MANIFEST)), None, receipt)
 
 
 OLD = image("old", on_gpu=True)

@@ -40,7 +40,7 @@ def shown(project, row):
     """The files of a build are long, so their hashes stand for them."""
     document = run_here(project, "show", "--only", row.id, "--json").expect(0).row
     (dockerfile,) = [Path(word.partition("=")[2]) for word in document["command"] if word.startswith("--file=")]
-    pins = sorted(dockerfile.parent.glob("files/pins/**/*.txt"))
+    pins = sorted([*dockerfile.parent.glob("files/packages/pins.json"), *dockerfile.parent.glob("files/*.txt")])
     return document | {
         "dockerfile": sha256(document["dockerfile"].encode()),
         "pins": sha256(b"".join(path.name.encode() + path.read_bytes() for path in pins)),

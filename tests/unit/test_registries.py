@@ -11,8 +11,10 @@ from support.registries import CredentialHelper, refuse, serving
 from torchkiln import retry
 from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Connection
+from torchkiln.oci.copy import copy_image
 from torchkiln.oci.login import Login
 from torchkiln.oci.manifest import OCI_MANIFEST, Manifest, digest_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
 
 BLOB = b"layer"
@@ -33,9 +35,11 @@ def repository_behind(guard, stored=None):
         body = handler.body()
 
         def pass_on(headers=None):
-            if handler.command == "PUT" and stored is not None:
+            if body and stored is not None:
                 stored.append(body)
-            status = 200 if handler.path == "/v2/" else {"POST": 202, "PUT": 201}.get(handler.command, 404)
+            status = (
+                200 if handler.path == "/v2/" else {"POST": 202, "PATCH": 202, "PUT": 201}.get(handler.command, 404)
+            )
             handler.reply(status, headers={"Location": "/v2/team/torch/blobs/uploads/1", **(headers or {})})
 
         handler.pass_on = pass_on
@@ -116,7 +120,7 @@ def test_a_copy_starts_again_if_the_login_expires_under_it(helper, service):
     stored = []
 
     def expiring(handler):
-        if handler.command == "PUT":
+        if handler.command == "PATCH":
             helper.give("second-token")
         service(helper)(handler)
 
@@ -124,8 +128,8 @@ def test_a_copy_starts_again_if_the_login_expires_under_it(helper, service):
         repository_behind(lambda handler: handler.reply(200, BLOB)) as source,
         repository_behind(expiring, stored) as repository,
     ):
-        assert list(repository.copy_blobs(source, MANIFEST)) == [len(BLOB)]
-    assert stored == [BLOB]
+        copy_image(Image(source, MANIFEST), repository)
+    assert (stored, helper.token) == ([BLOB], "second-token")
 
 
 def test_a_refusal_that_a_new_login_does_not_cure_shows_neither_token(helper):

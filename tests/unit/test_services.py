@@ -18,5 +18,5 @@ def test_a_runner_that_opens_as_the_run_is_interrupted_is_closed(monkeypatch):
     monkeypatch.setitem(RUNNERS, "farm", RunnerKind("support.farm:Farm", "registry"))
     monkeypatch.setattr(farm.Farm, "open", open_slowly)
     monkeypatch.setattr(farm, "EVENTS", [])
-    services.runner("farm", SimpleNamespace(), Progress())
+    services.runner("farm", SimpleNamespace(root=None, id="row"), Progress())
     assert farm.EVENTS == ["close"]

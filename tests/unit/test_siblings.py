@@ -8,7 +8,7 @@ import pytest
 
 from torchkiln.building.labels import INPUTS, Staleness
 from torchkiln.oci.image import ImageConfig
-from torchkiln.pipeline.inventory import Image, Inventory
+from torchkiln.pipeline.inventory import Candidate, Inventory
 from torchkiln.pipeline.siblings import Wanted, choose_sibling
 from torchkiln.records.receipts import Pass, Receipt
 
@@ -19,7 +19,7 @@ def image(day=0, base="old", gate="gate", on_gpu=True, has_news=False, is_local=
     inputs = {"built": (START + timedelta(days=day)).isoformat(), "parts": {}, "bases": {"python:3": base}}
     labels = {INPUTS: json.dumps(inputs | {"local_bases": ["python:3"] * is_local})}
     receipt = Receipt(passes=(Pass(gate=gate, at=START, on_gpu=on_gpu, device="card"),))
-    return Image(ImageConfig("id", "linux/arm64", labels=labels), None, f"day {day}", receipt, has_news)
+    return Candidate(ImageConfig("id", "linux/arm64", labels=labels), None, f"day {day}", receipt, has_news)
 
 
 @pytest.mark.parametrize(

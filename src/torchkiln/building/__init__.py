@@ -1,1 +1,1 @@
-"""From a row and its lock to an image on the engine."""
+"""Builds an image on the engine from a row and its lock."""

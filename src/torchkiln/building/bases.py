@@ -1,4 +1,4 @@
-"""The digest that each base image has now, and the variables that it passes on."""
+"""Looks up the digest that each base image has now, and the variables that it passes on."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Base:
 
 
 def base_names(row: Row) -> tuple[str, ...]:
-    """Every image that the row's build starts from."""
+    """Return every image that the row's build starts from."""
     names = [row.base] if row.base else []
     if row.dockerfile:
         names += row.dockerfile.images
@@ -31,7 +31,7 @@ def base_names(row: Row) -> tuple[str, ...]:
 
 
 def find_base(engine: Engine, name: str) -> Base:
-    """The registry's image. One that only the engine has will do too, but not a copy that was once pulled.
+    """Return the registry's image, or one that was built on the engine. A copy that was once pulled does not count.
 
     Such a copy may be older than the base of what is published.
     """
@@ -39,9 +39,9 @@ def find_base(engine: Engine, name: str) -> Base:
 
 
 def inherited_env(engine: Engine, row: Row, bases: Mapping[str, Base]) -> dict[str, str]:
-    """The variables that will tell NVIDIA's toolkit which driver the row's image requires, before it is built.
+    """Return the variables that will tell NVIDIA's toolkit which driver the image requires, before it is built.
 
-    Pulls the base, which the build needs anyway. Empty where the row's own Dockerfile may change or drop them.
+    This pulls the base, which the build needs anyway. The result is empty if the row's Dockerfile may change them.
     """
     if len(bases) != 1:
         return {}

@@ -1,125 +1,179 @@
-"""From a spec to an image on the engine."""
+"""Builds a row's image on the engine: composed where that is possible, and otherwise by the builder alone."""
 
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from filelock import FileLock, Timeout
-
-from torchkiln.building.assemble import Assembly, CannotAssemble, Listener, require_possible
+from torchkiln import compat
 from torchkiln.building.bases import Base
-from torchkiln.building.command import Built, add_uv, add_wheels, local_name, prepare, run_build
-from torchkiln.building.image_locks import is_in_use
+from torchkiln.building.builder import Builder, NeedsWholeContext, prepare, private_folder
+from torchkiln.building.compose import BYTECODE, FINISH, SDISTS, WHEELS, CannotCompose, Destination, compose
 from torchkiln.building.labels import RECIPE
-from torchkiln.building.onbuild import NeedsWholeContext
-from torchkiln.building.room import require_room
-from torchkiln.building.source.cache import find_wheels
-from torchkiln.building.spec import BuildSpec, large_pins, with_whole_context
-from torchkiln.building.store import Store
+from torchkiln.building.local_images import LocalImages
+from torchkiln.building.spec import BuildSpec, with_whole_context
 from torchkiln.dockerfile.parser import instructions
-from torchkiln.engine import buildx, images
+from torchkiln.engine import buildx, disk, images
+from torchkiln.engine.archives import layer_stacks
+from torchkiln.engine.client import Engine
 from torchkiln.engine.emulation import require_builder_runs
 from torchkiln.errors import KilnError, MachineError
-from torchkiln.files import remove_folder, state_dir
-from torchkiln.layers.cache import trim
-from torchkiln.layers.settings import engine_makes_layers, size_limit
-from torchkiln.lock.network import Network, host_network
+from torchkiln.layers.groups import CompiledWheel
+from torchkiln.layers.wheels import last_layer_of
+from torchkiln.lock.file import Pin
+from torchkiln.lock.network import host_network
 from torchkiln.oci.image import ImageConfig
-from torchkiln.progress import Step
-from torchkiln.retry import retrying
+from torchkiln.oci.store import ContentStore, evict, store_folder
+from torchkiln.progress import Progress, Step
+from torchkiln.settings import engine_makes_layers, size_limit
 from torchkiln.wording import count, size_text
 
+GB = 1e9
+UNPACKED = 2.0  # measured on the rows from PyPI: wheels unpack to twice their size
+SYSTEM_BYTES = 1 * GB
+FREE_SOME = "`torchkiln clean` frees what torchkiln made. With --prune, each row is freed once it is published."
+SMALLEST_SHOWN = 1e6
 
-def build_image(
-    store: Store, spec: BuildSpec, bases: Mapping[str, Base], step: Step, *, expired: bool, to: Listener | None = None
-) -> ImageConfig:
-    engine, row, name = store.engine, spec.row, local_name(spec)
-    limit = size_limit()
-    driver = buildx.bootstrap_builder(engine, row.builder)
-    if _runs_steps(spec):
-        require_builder_runs(engine, row.builder, row.target.architecture)
-    cache = buildx.list_cache(engine, row.builder)
-    build = Build(store, bases, host_network(row), driver, cache, step, to or Listener(), expired)
-    build.require_room(spec, on_host=row.has_lock and not engine_makes_layers())
-    replaced, built = store.find_id(name), None
+
+@dataclass(frozen=True)
+class Build:
+    """Lists what one build needs. Its caller holds the lock of the spec's local name."""
+
+    spec: BuildSpec
+    bases: Mapping[str, Base]
+    local: LocalImages
+    store: ContentStore
+    compiled: Sequence[CompiledWheel] = ()  # the wheels of the spec's source packages
+    destination: Destination | None = None
+    expired: bool = False  # the build is due to max_age, so the builder's cache will not do
+    progress: Progress = field(default_factory=Progress)
+
+
+def build_image(build: Build, step: Step) -> ImageConfig:
+    """Build the image, and return it as the engine now has it under the spec's local name."""
+    engine, spec, name = build.local.engine, build.spec, build.spec.local_name
+    limit, replaced = size_limit(), images.find_id(engine, name)
+    require_room(engine, spec, build.bases, composed=spec.row.has_lock and not engine_makes_layers())
     try:
-        built = build.run(spec)
+        cache_summary = _build(build, spec, step)
     except NeedsWholeContext:
-        if store.find_id(name) != replaced:  # an image that lacks files
-            store.remove_names([name])
-        built = build.run(with_whole_context(spec))
+        if images.find_id(engine, name) != replaced:  # this image lacks files
+            images.remove_names(engine, [name])
+        cache_summary = _build(build, with_whole_context(spec), step)
     finally:
-        with suppress(KilnError):  # must not hide why the build failed
-            store.note_build(spec, cache, built)
         with suppress(OSError):
-            trim(is_in_use, limit)
+            evict(limit)
     image = images.read_config(engine, name)
     if image.labels.get(RECIPE) != spec.recipe:
         raise MachineError(f"Something else took the name {name} during the build.", "Run again.")
     if replaced and replaced != image.reference:
         images.remove_if_unnamed(engine, replaced)
-    store.drop_superseded(spec)
-    step.summary = f"{size_text(images.read_size(engine, image.reference))} in {count(len(image.diff_ids), 'layer')}"
-    if wheels := len(large_pins(spec.pins)):
-        step.summary += f", {built.cached_wheels} of {wheels} wheels cached"
+    size = size_text(images.read_size(engine, image.reference))
+    step.summary = f"{size} in {count(len(image.diff_ids), 'layer')}{cache_summary}"
     return image
 
 
+@contextmanager
+def open_builder(build: Build, spec: BuildSpec, step: Step) -> Iterator[Builder]:
+    """Yield a builder with a new workspace. Afterwards, note its cache and remove its partial images."""
+    engine, row = build.local.engine, spec.row
+    driver = buildx.bootstrap_builder(engine, row.builder)
+    if _runs_steps(spec):
+        require_builder_runs(engine, row.builder, row.target.architecture)
+    cache_before = buildx.list_cache(engine, row.builder)
+    build.local.note(spec)  # now, so that the images are found again if the run is killed
+    with private_folder() as folder:
+        workspace = prepare(spec, build.bases, host_network(row), folder, expired=build.expired)
+        builder = Builder(engine, driver, workspace, step)
+        try:
+            yield builder
+        finally:
+            with suppress(KilnError, OSError):  # this must not hide why the build failed
+                build.local.remove_temporary_names(spec)
+                build.local.note_new_cache(spec, cache_before, builder.steps_run)
+
+
+def _build(build: Build, spec: BuildSpec, step: Step) -> str:
+    """Build the image, and return the words of the step's summary that say how many large wheels were cached."""
+    with open_builder(build, spec, step) as builder:
+        if spec.row.has_lock:
+            try:
+                wheels = compose(builder, build.store, build.compiled, build.destination, build.progress)
+            except CannotCompose as reason:
+                build.progress.note(f"The builder installs the wheels, which is slower, as {reason}.")
+            else:
+                large = [made.was_cached for made in wheels if made.group.is_large and not made.group.compiled]
+                return f", {sum(large)} of {len(large)} wheels cached" if large else ""
+            require_room(builder.engine, spec, build.bases, composed=False)
+            builder.workspace.add_packages(spec.pins, {wheel.name: wheel for wheel in build.compiled})
+        builder.run(builder.workspace.image_command())
+    return ""
+
+
 def _runs_steps(spec: BuildSpec) -> bool:
-    """On the row's own platform. A Dockerfile that names platforms may run all its steps on the builder's."""
+    """Return whether a step runs on the row's platform. A file that names platforms may run all on the builder's."""
     steps = instructions(spec.dockerfile)
     names_platform = any(step.keyword == "FROM" and "--platform" in step.arguments for step in steps)
     return bool(spec.row.base) or (any(step.keyword == "RUN" for step in steps) and not names_platform)
 
 
-def remove_dead_folders() -> None:
-    """A killed build leaves its folder, with the secrets in it."""
-    for lock in state_dir("builds").glob("*.lock"):
-        with suppress(Timeout), FileLock(lock, timeout=0):
-            remove_folder(lock.with_suffix(""))
-            lock.unlink(missing_ok=True)
+def require_room(engine: Engine, spec: BuildSpec, bases: Mapping[str, Base], *, composed: bool) -> None:
+    """Raise if the build is not expected to fit on the engine's disk, or its layers on this machine's."""
+    here, new = 0, [pin.size for pin in spec.pins]
+    if composed:
+        here = host_bytes(spec)
+        loaded = {diff_id for stack in layer_stacks(engine, RECIPE) for diff_id in stack}
+        new = [pin.size for pin in spec.pins if _stored_layer(spec, pin) not in loaded]
+    # The builder keeps a copy of each wheel's files. A load needs a copy only of the layer that it is unpacking.
+    copies = max(new, default=0) if composed else sum(new)
+    there = SYSTEM_BYTES + disk.bytes_to_store(engine, sum(new), sum(new) * UNPACKED) + copies * UNPACKED
+    folder = store_folder()
+    if disk.shares_disk(engine, folder):
+        there += here
+    base = next((base.reference for base in bases.values()), None)
+    _require(there, disk.free_bytes(engine, base, spec.row.platform), "the engine", FREE_SOME)
+    _require(here, shutil.disk_usage(folder).free, str(folder), f"{FREE_SOME} TORCHKILN_STATE moves that folder.")
 
 
-@dataclass(frozen=True)
-class Build:
-    store: Store
-    bases: Mapping[str, Base]
-    network: Network
-    driver: str
-    build_cache: dict[str, str]
-    step: Step
-    listener: Listener
-    expired: bool
-
-    def require_room(self, spec: BuildSpec, *, on_host: bool) -> None:
-        base = next((base.reference for base in self.bases.values()), None)
-        require_room(self.store.engine, spec, self.build_cache, base, on_host=on_host)
-
-    def run(self, spec: BuildSpec) -> Built:
-        with private_folder() as folder:
-            command = prepare(spec, self.bases, self.network, folder, expired=self.expired, with_uv=False)
-            add_wheels(folder, find_wheels(spec.wheels))
-            if spec.row.has_lock:
-                try:
-                    require_possible(spec, self.driver, command)
-                    return Assembly(self.store, spec, self.network, folder, command, self.step, self.listener).run()
-                except CannotAssemble as reason:
-                    self.listener.note(f"The builder installs the wheels, which is slower, as {reason}.")
-                self.require_room(spec, on_host=False)
-                add_uv(spec, folder, self.network)
-            return retrying(lambda: run_build(self.store.engine, spec, command, self.step))
+def host_bytes(spec: BuildSpec) -> int:
+    """Estimate the store's growth. A layer has its wheel's size, and the wheel stays until the layer is written."""
+    new = sorted(pin.size for pin in spec.pins if not _stored_layer(spec, pin))
+    return sum(new) + sum(new[-3:])
 
 
-@contextmanager
-def private_folder() -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=state_dir("builds")))
-    try:
-        with FileLock(folder.with_suffix(".lock")):
-            (folder / "build").mkdir()
-            yield folder / "build"
-    finally:
-        remove_folder(folder)
-        folder.with_suffix(".lock").unlink(missing_ok=True)
+def _stored_layer(spec: BuildSpec, pin: Pin) -> str | None:
+    return last_layer_of(pin, compat.major_minor(str(spec.row.python)), spec.row.target.architecture.uname)
+
+
+def _require(needed: float, free: int | None, where: str, advice: str) -> None:
+    if free is not None and free < needed:
+        message = f"This build needs about {needed / GB:.1f} GB, and {where} has {free / GB:.1f} GB free."
+        raise MachineError(message, advice)
+
+
+def size_report(steps: Sequence[tuple[str, int]]) -> str:
+    """Say where an image's bytes are, the largest part first. `steps` are the text and size of each history entry."""
+    # The last such step counts, because the base may be one of torchkiln's images too.
+    system = max((n for n, (text, _) in enumerate(steps) if "/run/torchkiln/system.sh packages" in text), default=None)
+    if system is None:
+        return ""
+    sizes = Counter({"the base": sum(size for _, size in steps[:system]), "apt's packages": steps[system][1]})
+    is_ours = True
+    for text, size in steps[system + 1 :]:
+        sizes[_part_of(text) if is_ours else "your Dockerfile"] += size
+        if text.startswith(FINISH) or "/run/torchkiln/login.py" in text:
+            is_ours = False
+    return ", ".join(f"{part} {size_text(size)}" for part, size in sizes.most_common() if size >= SMALLEST_SHOWN)
+
+
+def _part_of(step: str) -> str:
+    keyword, *words = step.split() or [""]
+    if keyword == WHEELS:
+        name = words[0].partition("==")[0] if len(words) == 1 else ""
+        if name.startswith("nvidia-"):
+            return "NVIDIA's libraries"
+        return name if name in ("torch", "triton") else "other packages"
+    if keyword == BYTECODE:
+        return "bytecode"
+    return "packages that the builder installed" if step.startswith((SDISTS, "COPY /out/")) else "the rest"

@@ -4,9 +4,10 @@ Unlike the recipe, this hash leaves out torchkiln's own build steps and defaults
 files must give the same hash in every later release. Add a new setting only for the rows that set it.
 """
 
-from torchkiln.building.source.spec import ONLY_FOR_SPEED, WheelSpec, release_of
-from torchkiln.building.spec import BuildSpec, effective_steps
+from torchkiln.building.dockerfile import effective_steps
+from torchkiln.building.spec import BuildSpec
 from torchkiln.fingerprint import digest
+from torchkiln.source_packages.wheel_spec import ONLY_FOR_SPEED, WheelSpec, release_of
 
 
 def choices_of(spec: BuildSpec) -> str:

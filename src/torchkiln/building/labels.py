@@ -1,23 +1,37 @@
-"""The labels that torchkiln gives an image, and what they later tell of it."""
+"""Writes the labels of an image, and reads from them whether it is up to date."""
 
 import json
+import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from itertools import count, takewhile
 
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from torchkiln.building.choices import choices_of
-from torchkiln.building.context_labels import changed_paths, context_labels
-from torchkiln.building.source.trust import is_pull_request
 from torchkiln.building.spec import TEMPLATE, BuildSpec, with_whole_context
+from torchkiln.fingerprint import digest
 from torchkiln.git import revision, source_url
+from torchkiln.wording import listed, printable
 
 RECIPE = "io.torchkiln.recipe"
 INPUTS = "io.torchkiln.inputs"
 WHEELS = "io.torchkiln.wheels"
-STAND_IN = "io.torchkiln.stand-in"
 OCI = "org.opencontainers.image."
+# The numbered labels with this prefix have a short hash of each path in the context, to say later which one changed.
+CONTEXT = "io.torchkiln.context."
+LABEL_LENGTH = 4000  # containerd accepts no label of more than 4,096 bytes
+MOST_LABELS = 8
+DEEPEST = 16
+MOST_NAMED = 3
+
+GITHUB_EVENTS = ("pull_request", "pull_request_target", "pull_request_review", "pull_request_review_comment")
+# GitLab, Jenkins and Azure Pipelines set one of these for a pull request.
+PULL_REQUEST_VARIABLES = (
+    *("CI_MERGE_REQUEST_IID", "CI_EXTERNAL_PULL_REQUEST_IID", "CHANGE_ID", "SYSTEM_PULLREQUEST_PULLREQUESTID"),
+)
 
 
 class Inputs(BaseModel):
@@ -38,10 +52,15 @@ class Staleness:
     expired: bool = False
 
 
+def is_pull_request() -> bool:
+    """Return whether this run is for a pull request, whose code nobody has accepted yet."""
+    return os.environ.get("GITHUB_EVENT_NAME") in GITHUB_EVENTS or any(map(os.environ.get, PULL_REQUEST_VARIABLES))
+
+
 def labels_for(spec: BuildSpec, bases: Mapping[str, str], local_bases: Sequence[str] = ()) -> dict[str, str]:
     row = spec.row
     now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-    parts = {name: digest[:12] for name, digest in spec.parts.items()}
+    parts = {name: value[:12] for name, value in spec.parts.items()}
     inputs: dict[str, object] = {"built": now, "parts": parts, "bases": dict(bases), "choices": choices_of(spec)}
     if spec.context and spec.context.digest != spec.parts["context"]:
         inputs["whole_context"] = spec.context.digest
@@ -81,12 +100,12 @@ def hold_key(labels: Mapping[str, str]) -> str:
 
 
 def built_at(labels: Mapping[str, str]) -> datetime:
-    """Of an image that `staleness` has accepted."""
+    """Return the build time of an image that `staleness` has accepted."""
     return Inputs.model_validate_json(labels[INPUTS]).built
 
 
 def same_inputs(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """Whether two images differ only in when they were built."""
+    """Return whether two images differ only in when they were built."""
     first, second = inputs_of(one), inputs_of(other)
     if first is None or second is None:
         return False
@@ -99,7 +118,7 @@ def same_recipe(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 
 
 def why_outdated(older: Mapping[str, str], newer: Mapping[str, str], max_age: int | None) -> str:
-    """Why one image was due for a rebuild by the time that the other was built. Empty if it was not."""
+    """Say why one image was due for a rebuild when the other was built. The result is empty if it was not."""
     old, new = (Inputs.model_validate_json(labels[INPUTS]) for labels in (older, newer))
     if old.built >= new.built:
         return ""
@@ -110,21 +129,21 @@ def why_outdated(older: Mapping[str, str], newer: Mapping[str, str], max_age: in
 
 
 def is_too_old(labels: Mapping[str, str], max_age: int | None, at: datetime) -> bool:
-    """To share an index. It gets at least a day, or with max_age = 0 no two images would ever go together."""
+    """Return whether an image is too old to share an index. It gets at least a day, even with max_age = 0."""
     return max_age is not None and at - built_at(labels) >= timedelta(days=max(max_age, 1))
 
 
 def staleness(labels: Mapping[str, str], spec: BuildSpec, bases: Mapping[str, str] | None) -> Staleness | None:
-    """Why an image is not up to date. Without `bases`, for a run that may not build, only the recipe counts."""
+    """Say why an image is not up to date. Without `bases`, as in a run that may not build, only the recipe counts."""
     inputs = inputs_of(labels)
     if inputs is None:
         return Staleness("the image was not built by torchkiln")
     age = datetime.now(timezone.utc) - inputs.built
-    changed = [name for name, digest in spec.parts.items() if inputs.parts.get(name) != digest[:12]]
+    changed = [name for name, value in spec.parts.items() if inputs.parts.get(name) != value[:12]]
     context = with_whole_context(spec).context if inputs.whole_context else spec.context
     if context and inputs.whole_context not in ("", context.digest) and "context" not in changed:
         changed.append("context")
-    moved = [name for name, digest in (bases or {}).items() if inputs.bases.get(name) != digest]
+    moved = [name for name, value in (bases or {}).items() if inputs.bases.get(name) != value]
     max_age = spec.row.max_age
     expired = bases is not None and max_age is not None and age >= timedelta(days=max_age)
     if labels.get(RECIPE) != spec.recipe or changed:
@@ -155,10 +174,53 @@ def why_built(before: Mapping[str, str] | None, labels: Mapping[str, str]) -> st
         return "torchkiln's own build steps changed"
     if changed:
         return _what_changed(changed)
-    if moved := [name for name, digest in new.bases.items() if old.bases.get(name) != digest]:
+    if moved := [name for name, value in new.bases.items() if old.bases.get(name) != value]:
         return f"the base {moved[0]} has a new digest"
     return "the same recipe was built again, for max_age or --force"
 
 
 def _what_changed(parts: Sequence[str]) -> str:
     return f"the {' and the '.join(parts)} changed"
+
+
+class _Listing(BaseModel):
+    depth: int = Field(ge=1)  # a folder at this depth stands for all that it holds
+    paths: dict[str, str]
+
+
+def context_labels(digests: Mapping[str, str]) -> dict[str, str]:
+    """Return the deepest listing of the context that fits, cut into numbered labels."""
+    text = ""
+    for depth in range(1, DEEPEST + 1):
+        paths = _grouped(digests, depth)
+        deeper = json.dumps({"depth": depth, "paths": paths}, separators=(",", ":"))
+        if len(deeper) > LABEL_LENGTH * MOST_LABELS:
+            break
+        text = deeper
+        if len(paths) == len(digests):
+            break
+    pieces = [text[start : start + LABEL_LENGTH] for start in range(0, len(text), LABEL_LENGTH)]
+    # The empty one ends the listing: an image inherits the labels of its base, which may have had more.
+    return {f"{CONTEXT}{number}": piece for number, piece in enumerate([*pieces, ""])}
+
+
+def changed_paths(labels: Mapping[str, str], digests: Mapping[str, str]) -> str:
+    """Name the first few paths that were edited, added or removed. The result is empty if the labels do not say."""
+    pieces = takewhile(bool, (labels.get(f"{CONTEXT}{number}", "") for number in count()))
+    try:
+        before = _Listing.model_validate_json("".join(pieces))
+    except ValidationError:
+        return ""
+    now = _grouped(digests, before.depth)
+    changed = sorted(path for path in before.paths | now if before.paths.get(path) != now.get(path))
+    named = [printable(path) for path in changed[:MOST_NAMED]]
+    if len(changed) > MOST_NAMED:
+        named.append(f"{len(changed) - MOST_NAMED} more")
+    return listed(named) if named else ""
+
+
+def _grouped(digests: Mapping[str, str], depth: int) -> dict[str, str]:
+    groups = defaultdict(list)
+    for path, value in digests.items():
+        groups[printable("/".join(path.split("/", depth)[:depth]))].append((path, value))
+    return {path: digest(members)[:6] for path, members in groups.items()}

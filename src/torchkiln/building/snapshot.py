@@ -1,4 +1,4 @@
-"""What a build context held when it was hashed, and the copy of exactly that which the builder gets."""
+"""Hashes a build context, and gives the builder a copy of exactly what was hashed."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ USUAL_MODES = {0o664: 0o644, 0o775: 0o755}
 
 
 @dataclass(frozen=True)
-class Entry:
+class ContextPath:
     kind: int  # as in st_mode
     mode: int
     content: str  # a file's hash, or a link's target
@@ -33,7 +33,7 @@ class Entry:
 class Snapshot:
     root: Path
     sources: Sequence[str]  # as COPY names them
-    entries: Mapping[str, Entry]  # each folder before what it holds
+    entries: Mapping[str, ContextPath]  # each folder before what it holds
     digests: Mapping[str, str]  # what counts in the recipe, for each path
 
     @property
@@ -66,7 +66,7 @@ def take_snapshot(
 
 
 def copy_snapshot(snapshot: Snapshot, parent: Path) -> Path:
-    """A new folder in `parent` that holds what was hashed. MachineError if the context no longer has that."""
+    """Return a new folder in `parent` with what was hashed. Raise MachineError if the context has changed."""
     # For a folder whose name it has seen, the builder takes a file of the same size and time to be unchanged.
     target = parent / f"context-{snapshot.digest[:16]}"
     target.mkdir(mode=0o755)
@@ -85,24 +85,24 @@ def copy_snapshot(snapshot: Snapshot, parent: Path) -> Path:
     return target
 
 
-def _entry(root: Path, name: str) -> Entry | None:
-    """None for a socket, a pipe or a device."""
+def _entry(root: Path, name: str) -> ContextPath | None:
+    """Describe one path of the context, or return None for a socket, a pipe or a device."""
     path = os.path.join(root, name)
     status = os.lstat(path).st_mode
     kind, mode = stat.S_IFMT(status), stat.S_IMODE(status)
     if kind == stat.S_IFLNK:
-        return Entry(kind, 0, os.readlink(path))
+        return ContextPath(kind, 0, os.readlink(path))
     if kind not in (stat.S_IFREG, stat.S_IFDIR):
         return None
     if kind == stat.S_IFDIR:
         mode &= ~stat.S_ISGID  # every folder inherits it from a shared one, as on a Kubernetes volume
     is_hashed = kind == stat.S_IFREG and not _is_inside_git(name)
     content, size = _hash_and_size(path) if is_hashed else ("", 0)
-    return Entry(kind, USUAL_MODES.get(mode, mode), content, size)
+    return ContextPath(kind, USUAL_MODES.get(mode, mode), content, size)
 
 
-def _copied(snapshot: Snapshot, name: str, entry: Entry, target: Path) -> bool:
-    """Says whether the copy is what was hashed."""
+def _copied(snapshot: Snapshot, name: str, entry: ContextPath, target: Path) -> bool:
+    """Copy one path, and return whether the copy is what was hashed."""
     source, copy = snapshot.root / name, target / name
     if _is_git(name) and _commit_digest(source) != snapshot.digests[name]:
         return False
@@ -130,7 +130,7 @@ def _is_inside_git(name: str) -> bool:
 
 
 def _commit_digest(git_folder: Path) -> str:
-    """No two clones have the same files there."""
+    """Hash a .git folder by its commit, because no two clones have the same files there."""
     return digest(revision(git_folder.parent))
 
 

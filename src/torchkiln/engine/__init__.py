@@ -1,1 +1,1 @@
-"""Everything that talks to Docker: its API, and buildx."""
+"""Talks to Docker's API and to buildx. No other package handles the differences between Docker's two image stores."""

@@ -1,50 +1,41 @@
-"""Moves an image's files out of the engine and into it, as `docker save` and `docker load` do."""
+"""Moves images between the engine and the local content store, as `docker load` and `docker save` do.
+
+The classic image store names an image by its config's digest, and keeps each layer as a plain tar on top of the layers
+below it. The containerd store names an image by its manifest's digest, and keeps each blob as it came.
+"""
 
 import io
+import json
+import posixpath
+import shutil
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import takewhile
 from typing import IO, Any
 
 from docker.errors import NotFound
+from zlib_ng import gzip_ng
 
 from torchkiln.engine.client import Engine, engine_errors
+from torchkiln.engine.images import find_id, read_config, read_size
 from torchkiln.errors import MachineError, is_disk_full
+from torchkiln.oci.copy import blob_path, layout_documents
+from torchkiln.oci.deflate import CHUNK, Gzip
+from torchkiln.oci.manifest import DOCKER_MANIFEST, digest_of
+from torchkiln.oci.model import Image, Layer, diff_ids_in, find_image
+from torchkiln.oci.store import ContentStore, store_folder
 
-CHUNK = 1 << 20
-
-
-@contextmanager
-def saved_files(engine: Engine, image_id: str) -> Iterator[Iterator[tuple[str, IO[bytes]]]]:
-    """Each file's name and content, which can be read only until the next file is asked for."""
-    try:
-        with engine_errors("hand over an image"):
-            stream = io.BufferedReader(_Chunks(engine.client.api.get_image(image_id, CHUNK)), CHUNK)
-            with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK) as archive:
-                yield (
-                    (entry.name, file) for entry in archive if entry.isfile() and (file := archive.extractfile(entry))
-                )
-    except tarfile.TarError as error:  # the engine can report a failure only by breaking off
-        raise MachineError(
-            "Docker broke off while it handed over an image.", "Check its disk, and run again."
-        ) from error
+KnownLayers = Mapping[str, Layer]  # layers that need not be in the store, by their diff ids
 
 
-def load_archive(engine: Engine, chunks: Iterable[bytes]) -> None:
-    with engine_errors("load an image"):
-        events = list(engine.client.api.load_image(chunks, quiet=True))
-    for event in events:
-        said = event.get("error") or ""
-        if "Error unpacking" in event.get("stream", ""):  # which the containerd store does not count as a failure
-            said = event["stream"].strip()
-        if is_disk_full(said):
-            raise MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=said)
-        if said:
-            raise MachineError(f"Docker could not load an image: {said}", "Check the engine, and run again.")
+class NotExported(MachineError):
+    """Says why an image stays on the engine. The message completes "as ..."."""
 
 
 def layer_stacks(engine: Engine, label: str) -> list[tuple[str, ...]]:
-    """The diff ids of each image that has this label."""
+    """Return the diff ids of each image that has this label."""
     api, stacks = engine.client.api, []
     with engine_errors("list its images"):
         for image_id in api.images(quiet=True, filters={"label": label}):
@@ -53,7 +44,176 @@ def layer_stacks(engine: Engine, label: str) -> list[tuple[str, ...]]:
     return stacks
 
 
+class Loader:
+    """Loads images from the store, and sends only the layers that the engine lacks."""
+
+    def __init__(self, engine: Engine, store: ContentStore, label: str, raise_if_cancelled: Callable[[], None]) -> None:
+        """Look up the engine's layers. Only images with this label are counted, because others may be thousands."""
+        self._engine, self._store, self._raise_if_cancelled = engine, store, raise_if_cancelled
+        self._stacks = layer_stacks(engine, label)
+
+    def missing_layers(self, image: Image) -> Sequence[Layer]:
+        if self._engine.has_containerd_store:
+            present = {diff_id for stack in self._stacks for diff_id in stack}
+            return [layer for layer in image.layers if layer.diff_id not in present]
+        return image.layers[max((_common_prefix(image.layers, stack) for stack in self._stacks), default=0) :]
+
+    def load(self, image: Image, name: str) -> None:
+        """Give the engine the image under this name. `export_image` can then answer from the store."""
+        self._store.put_blob(image.config_blob)
+        self._store.put_blob(image.manifest.body)
+        missing = self.missing_layers(image)
+        try:
+            _load_archive(self._engine, self._archive(image, name, missing))
+        except MachineError:
+            if len(missing) == len(image.layers):
+                raise
+            # Another run may have removed the image that had the other layers.
+            stored = [layer for layer in image.layers if self._store.has_blob(layer.digest)]
+            _load_archive(self._engine, self._archive(image, name, stored))
+        if find_id(self._engine, name) not in image.manifest.image_ids:
+            raise MachineError(f"The engine has another image under {name} than it was given.", "Run again.")
+        self._stacks.append(tuple(layer.diff_id for layer in image.layers))
+
+    def _archive(self, image: Image, name: str, layers: Sequence[Layer]) -> Iterator[bytes]:
+        """Yield a tar for both stores: containerd's reads the OCI layout, and the classic one reads manifest.json."""
+        config_path = blob_path(digest_of(image.config_blob))
+        paths = [blob_path(layer.digest) for layer in image.layers]
+        summary = json.dumps([{"Config": config_path, "RepoTags": [name], "Layers": paths}]).encode()
+        documents = layout_documents(image.manifest, name) | {"manifest.json": summary, config_path: image.config_blob}
+        for path, data in documents.items():
+            yield from _tar_member(path, len(data), [data])
+        for layer in {layer.digest: layer for layer in layers}.values():
+            # The classic store accepts a plain tar too, and inflates more slowly than zlib-ng does.
+            inflate = bool(layer.unpacked) and self._engine.is_local and not self._engine.has_containerd_store
+            size = layer.unpacked if inflate else layer.size
+            yield from _tar_member(blob_path(layer.digest), size, self._read(layer, inflate=inflate))
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    def _read(self, layer: Layer, *, inflate: bool) -> Iterator[bytes]:
+        path = self._store.path(layer.digest)
+        with gzip_ng.open(path) if inflate else path.open("rb") as file:  # type: ignore[no-untyped-call]
+            while chunk := file.read(CHUNK):
+                self._raise_if_cancelled()
+                yield chunk
+
+
+def export_image(engine: Engine, store: ContentStore, image_id: str, known: KnownLayers) -> Image:
+    """Return the engine's image of this id, after copying from the engine whatever the store lacks."""
+    if image := _stored_image(engine, store, image_id, known):
+        return image
+    try:
+        if engine.has_containerd_store:
+            _save_blobs(engine, store, image_id)
+        else:
+            _save_tars(engine, store, image_id, known)
+    except MachineError as error:
+        if is_disk_full(str(error)):
+            raise
+        raise NotExported(f"the engine did not export its layers ({error.message.rstrip('.')})") from None
+    if image := _stored_image(engine, store, image_id, known):
+        return image
+    raise NotExported("the engine did not export every layer")
+
+
+def export_for_loading(engine: Engine, store: ContentStore, image_id: str) -> Image:
+    """Return an image that can be extended and loaded again, without compressing layers that only an upload needs."""
+    on_engine = {diff_id: Layer(diff_id, diff_id, 0) for diff_id in read_config(engine, image_id).diff_ids}
+    return export_image(engine, store, image_id, on_engine)
+
+
+def export_for_upload(engine: Engine, store: ContentStore, image_id: str, known: KnownLayers) -> Image:
+    """Return the image with its layers in the store, or raise NotExported if the engine had better push it itself."""
+    if image := _stored_image(engine, store, image_id, known):
+        return image
+    if engine.has_containerd_store:
+        raise NotExported("it has the layers, and asks the registry first too")
+    if not engine.is_local:
+        raise NotExported("it has the layers, on another machine")
+    # The engine writes all the layers out first, perhaps to this very disk.
+    if shutil.disk_usage(store_folder()).free < 1.5 * read_size(engine, image_id):
+        raise NotExported("this machine has no room for a copy of the layers")
+    return export_image(engine, store, image_id, known)
+
+
+def _stored_image(engine: Engine, store: ContentStore, image_id: str, known: KnownLayers) -> Image | None:
+    if engine.has_containerd_store:
+        image = find_image([store], image_id)
+        is_complete = image and image.layers and all(store.has_blob(layer.digest) for layer in image.layers)
+        return image if is_complete else None
+    config = store.blob(image_id)
+    if config is None:
+        return None
+    layers = [known.get(diff_id) or store.find_layer(diff_id) for diff_id in diff_ids_in(config)]
+    return Image.create(store, config, list(filter(None, layers)), DOCKER_MANIFEST) if all(layers) else None
+
+
+def _save_blobs(engine: Engine, store: ContentStore, image_id: str) -> None:
+    with _saved_files(engine, image_id) as files:
+        for name, file in files:
+            if name.startswith("blobs/sha256/") and not store.has_blob(_digest_in(name)):
+                store.put_file(file)
+
+
+def _save_tars(engine: Engine, store: ContentStore, image_id: str, known: KnownLayers) -> None:
+    diff_ids = read_config(engine, image_id).diff_ids
+    missing = {diff_id for diff_id in diff_ids if diff_id not in known and not store.find_layer(diff_id)}
+    with _saved_files(engine, image_id) as files:
+        for name, file in files:
+            if _digest_in(name) == image_id:
+                store.put_file(file)
+            # Before Docker 25, a layer's name does not say which layer it is.
+            elif _digest_in(name) in missing or (missing and name.endswith("/layer.tar")):
+                store.put_layer(partial(Gzip.compress_file, source=file))
+
+
+def _digest_in(name: str) -> str:
+    return f"sha256:{posixpath.basename(name).removesuffix('.json')}"
+
+
+def _common_prefix(layers: Sequence[Layer], stack: Sequence[str]) -> int:
+    return len(list(takewhile(lambda pair: pair[0].diff_id == pair[1], zip(layers, stack, strict=False))))
+
+
+def _tar_member(path: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    entry = tarfile.TarInfo(path)
+    entry.size = size
+    yield entry.tobuf(tarfile.PAX_FORMAT)
+    yield from chunks
+    if padding := -size % tarfile.BLOCKSIZE:  # an empty chunk would end the request
+        yield bytes(padding)
+
+
+def _load_archive(engine: Engine, chunks: Iterable[bytes]) -> None:
+    with engine_errors("load an image"):
+        events = list(engine.client.api.load_image(chunks, quiet=True))
+    for event in events:
+        said = event.get("error") or ""
+        if "Error unpacking" in event.get("stream", ""):  # the containerd store does not count this as a failure
+            said = event["stream"].strip()
+        if is_disk_full(said):
+            raise MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=said)
+        if said:
+            raise MachineError(f"Docker could not load an image: {said}", "Check the engine, and run again.")
+
+
+@contextmanager
+def _saved_files(engine: Engine, image_id: str) -> Iterator[Iterator[tuple[str, IO[bytes]]]]:
+    """Yield the name and content of each file of `docker save`. A file is readable until the next one is requested."""
+    try:
+        with engine_errors("export an image"):
+            stream = io.BufferedReader(_Chunks(engine.client.api.get_image(image_id, CHUNK)), CHUNK)
+            with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK) as archive:
+                yield (
+                    (entry.name, file) for entry in archive if entry.isfile() and (file := archive.extractfile(entry))
+                )
+    except tarfile.TarError as error:  # the engine can report a failure only by ending the stream
+        raise MachineError("Docker stopped while it exported an image.", "Check its disk, and run again.") from error
+
+
 class _Chunks(io.RawIOBase):
+    """Presents an iterator of byte strings as a file."""
+
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         self._left = memoryview(b"")

@@ -1,8 +1,8 @@
-"""`docker buildx`, which builds and keeps the build cache. The SDK has no BuildKit."""
+"""Calls `docker buildx`, which builds and keeps the build cache. Docker's SDK has no BuildKit."""
 
 import re
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,25 +17,25 @@ def version(engine: Engine) -> str:
 
 
 def bootstrap_builder(engine: Engine, builder: str | None) -> str:
-    """Gives its driver. Only a build starts a builder that has a container; `du` and `prune` fail without it."""
+    """Start the builder and return its driver. `du` and `prune` fail if its container is not running."""
     driver = re.search(r"(?m)^Driver:\s*(\S+)", _output(engine, "inspect", "--bootstrap", *_builder_flag(builder)))
     return driver[1] if driver else ""
 
 
 def platforms(engine: Engine, builder: str | None) -> set[str]:
-    """Those that its nodes list. One that brings its own emulators leaves theirs out."""
+    """Return the platforms that the builder lists. A builder with its own emulators leaves their platforms out."""
     return set(re.findall(r"linux/\w+", _output(engine, "inspect", "--bootstrap", *_builder_flag(builder))))
 
 
 def try_build(engine: Engine, builder: str | None, platform: str, context: Path) -> str:
-    """The log of a build that makes no image, however it ends."""
+    """Run a build that makes no image, and return its log whether or not it succeeds."""
     options = [f"--platform={platform}", "--no-cache", "--output=type=cacheonly", *_builder_flag(builder)]
     with building(engine, ["docker", "buildx", "build", *options, "."], context) as process:
         return process.communicate()[0]
 
 
 def list_cache(engine: Engine, builder: str | None) -> dict[str, str]:
-    """The description of each entry in the builder's cache, by its id."""
+    """Return the description of each entry in the builder's cache, by its id."""
     cache = {}
     for block in _output(engine, "du", "--verbose", *_builder_flag(builder)).split("\n\n"):
         fields = dict(re.findall(r"(?m)^(ID|Description):\s*(.*)$", block))
@@ -49,28 +49,13 @@ def prune_cache(engine: Engine, builder: str | None, cache_ids: Iterable[str]) -
     _output(engine, "prune", "--all", "--force", f"--filter=id=^({pattern})$", *_builder_flag(builder))
 
 
-def build_command(options: Iterable[tuple[str, str]], context: Path, *, no_cache: bool) -> list[str]:
-    command = ["docker", "buildx", "build", "--load", "--provenance=false", "--sbom=false"]
-    if no_cache:
-        command.append("--no-cache")
-    return [*command, *(f"{flag}={value}" for flag, value in options), str(context)]
-
-
-def with_options(command: list[str], options: Mapping[str, str | None]) -> list[str]:
-    """A `build_command` with these in place of any of the same flag. None leaves the flag out."""
-    *words, context = command
-    kept = [word for word in words if word.partition("=")[0] not in options]
-    return [*kept, *(f"{flag}={value}" for flag, value in options.items() if value is not None), context]
-
-
-def with_image(command: list[str], stage: str, image: str) -> list[str]:
-    """A `build_command` that takes this image for a stage, and does not build that."""
-    return [*command[:-1], f"--build-context={stage}=docker-image://{image}", command[-1]]
+def build_command(flags: Iterable[str], context: Path) -> list[str]:
+    return ["docker", "buildx", "build", "--provenance=false", "--sbom=false", *flags, str(context)]
 
 
 @contextmanager
 def building(engine: Engine, command: list[str], folder: Path) -> Iterator["subprocess.Popen[str]"]:
-    """Runs a `build_command`, with its log on `stdout`. Leaving the block waits for it, and an exception stops it."""
+    """Run a `build_command`, with its log on `stdout`. Leaving the block waits for it, and an exception stops it."""
     with _start(engine, [*command, "--progress=plain"], folder) as process:
         try:
             yield process

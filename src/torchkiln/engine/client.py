@@ -1,8 +1,8 @@
-"""The Docker engine, resolved once so that the SDK and buildx talk to the same one."""
+"""Connects to the Docker engine, so that the SDK and buildx talk to the same one."""
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
@@ -16,6 +16,7 @@ from docker.errors import DockerException
 from docker.utils.config import load_general_config
 
 from torchkiln.errors import MachineError, is_disk_full
+from torchkiln.oci.connection import is_loopback, split_repository
 from torchkiln.target import AMD64, Architecture, architecture_named
 
 NO_ENGINE = (
@@ -39,7 +40,7 @@ class Engine:
 
     @property
     def architecture(self) -> Architecture | None:
-        """None for one that no row can have."""
+        """Return the engine's CPU architecture, or None if no row can have it."""
         return architecture_named(self.info.get("Architecture", AMD64.uname))
 
     @property
@@ -51,14 +52,31 @@ class Engine:
         return any("io.containerd.snapshotter" in value for _, value in self.info.get("DriverStatus") or [])
 
     @property
+    def store_name(self) -> str:
+        return "containerd" if self.has_containerd_store else "classic"
+
+    @property
     def layers_folder(self) -> str:
-        """On the engine's host. The system's containerd keeps its own, whatever Docker's `data-root` is."""
+        """Return where the engine's host keeps layers. The system's containerd ignores Docker's `data-root`."""
         address = (self.info.get("Containerd") or {}).get("Address", "")
         uses_system = self.has_containerd_store and address.startswith("/run/containerd/")
         return "/var/lib/containerd" if uses_system else str(self.info["DockerRootDir"])
 
+    @property
+    def is_sandbox(self) -> bool:
+        return "io.torchkiln.sandbox=true" in (self.info.get("Labels") or [])
+
+    def require_reachable(self, repositories: Iterable[str]) -> None:
+        """Raise if images from this engine cannot go to one of these repositories."""
+        for name in repositories:
+            if self.is_sandbox and not is_loopback(split_repository(name)[0]):
+                raise MachineError(
+                    f"The sandbox engine reaches only loopback registries, and not {name}.",
+                    "Its base images are stand-ins, for trying things. Publish from a real Docker engine.",
+                )
+
     def calls_insecure(self, host: str) -> bool:
-        """Whether `insecure-registries` names this registry. Loopback, which Docker always adds, does not count."""
+        """Return whether `insecure-registries` names this registry. Loopback, which is always there, does not count."""
         settings = self.info.get("RegistryConfig") or {}
         if named := (settings.get("IndexConfigs") or {}).get(host):
             return not named["Secure"]
@@ -98,7 +116,7 @@ def connect() -> Engine:
 
 @contextmanager
 def engine_errors(doing: str) -> Iterator[None]:
-    """Turns a failed call to the engine into a MachineError. `doing` completes "Docker could not ..."."""
+    """Turn a failed call to the engine into a MachineError. `doing` completes "Docker could not ..."."""
     try:
         yield
     except docker.errors.APIError as error:

@@ -1,7 +1,8 @@
-"""How much room an engine has."""
+"""Measures the free space on an engine's disk."""
 
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from docker.errors import APIError
 
@@ -10,7 +11,7 @@ from torchkiln.engine.images import find_id
 
 
 def free_bytes(engine: Engine, image: str | None, platform: str | None = None) -> int | None:
-    """From the host where it sees the engine's disk, else from a container of `image`. None if neither can say."""
+    """Return the free bytes, measured from this host or else in a container of `image`. Return None if both fail."""
     with suppress(OSError):
         if engine.is_local and "Docker Desktop" not in engine.info["OperatingSystem"]:
             return shutil.disk_usage(engine.layers_folder).free
@@ -27,3 +28,14 @@ def free_bytes(engine: Engine, image: str | None, platform: str | None = None) -
         finally:
             container.remove(force=True, v=True)
     return None
+
+
+def bytes_to_store(engine: Engine, compressed: float, unpacked: float) -> float:
+    """Return the disk space that layers of these sizes take. The containerd store keeps both forms."""
+    return unpacked + compressed if engine.has_containerd_store else unpacked
+
+
+def shares_disk(engine: Engine, folder: Path) -> bool:
+    with suppress(OSError):
+        return engine.is_local and Path(engine.layers_folder).stat().st_dev == folder.stat().st_dev
+    return False

@@ -1,4 +1,4 @@
-"""The registry that torchkiln starts when no repository is configured."""
+"""Runs the registry that torchkiln uses when no repository is configured."""
 
 import time
 from contextlib import suppress
@@ -61,7 +61,7 @@ def start_embedded(engine: Engine) -> None:
 
 
 def remove_embedded(engine: Engine) -> int:
-    """Removes its container. The volume, with what was published, stays."""
+    """Remove the registry's containers, and count them. The volume with the published images stays."""
     with engine_errors("remove the embedded registry"):
         containers = engine.client.containers.list(all=True, filters={"label": LABEL})
         for container in containers:

@@ -1,4 +1,4 @@
-"""Whether an engine or a builder runs programs of another CPU. Neither says so reliably, so each is given one."""
+"""Finds out whether an engine or a builder runs programs for another CPU, by giving it a tiny one to run."""
 
 import struct
 import tempfile
@@ -53,7 +53,7 @@ def require_builder_runs(engine: Engine, builder: str | None, architecture: Arch
 
 
 def smallest_program(architecture: Architecture) -> bytes:
-    """An ELF header, one segment that maps the whole file, and the code."""
+    """Return a program that only exits: an ELF header, one segment that maps the whole file, and the code."""
     machine, code = _MACHINES[architecture]
     instructions = bytes.fromhex(code)
     start = _HEADER_BYTES + _SEGMENT_BYTES

@@ -23,7 +23,7 @@ class NoDigest:
 
 
 def read_config(engine: Engine, reference: str) -> ImageConfig:
-    """The image that `reference` names now. Its id keeps naming those bytes, whatever happens to the tag."""
+    """Return the image that `reference` names now. Its id keeps naming those bytes, whatever happens to the tag."""
     with engine_errors(f"read the image {reference}"):
         return _config_of(engine, engine.client.images.get(reference))
 
@@ -41,7 +41,7 @@ def find_id(engine: Engine, name: str) -> str | None:
 
 
 def find_own_id(engine: Engine, name: str) -> str | None:
-    """The id of an image that was made here, or is named by digest. A tag that was pulled may have moved since."""
+    """Return the id of an image that was built here or is named by digest. A pulled tag may have moved since."""
     with engine_errors(f"look up {name}"), suppress(ImageNotFound):
         image = engine.client.api.inspect_image(name)
         # The containerd store gives every image a digest, and before Docker 29 does not say which were pulled.
@@ -52,7 +52,7 @@ def find_own_id(engine: Engine, name: str) -> str | None:
 
 
 def digest_in_registry(engine: Engine, name: str) -> str | NoDigest:
-    """Asks through the engine, which knows its mirrors and logins."""
+    """Ask for a name's digest through the engine, which knows its mirrors and logins."""
     with engine_errors(f"look up {name}"):
         try:
             return str(engine.client.api.inspect_distribution(name)["Descriptor"]["digest"])
@@ -61,7 +61,7 @@ def digest_in_registry(engine: Engine, name: str) -> str | NoDigest:
 
 
 def platforms_in_registry(engine: Engine, name: str) -> set[str]:
-    """Empty if no registry says."""
+    """Return the platforms that the registry has for this name, or nothing if no registry answers."""
     with engine_errors(f"look up {name}"), suppress(APIError):
         platforms = engine.client.api.inspect_distribution(name).get("Platforms") or []
         return {f"{each.get('os')}/{each.get('architecture')}" for each in platforms}
@@ -74,30 +74,31 @@ def read_size(engine: Engine, name: str) -> int:
 
 
 def step_sizes(engine: Engine, name: str) -> list[tuple[str, int]]:
-    """Each step of an image's history, the first first, with the bytes that it unpacks to."""
+    """Return the text and the unpacked size of each step in an image's history, the oldest first."""
     with engine_errors(f"read the image {name}"):
         return [(step.get("CreatedBy") or "", step["Size"]) for step in _history(engine, name)]
 
 
 def pulled_id(engine: Engine, reference: str, purpose: str) -> str:
-    """Pulls it, for the engine's own platform, only if the engine lacks it. `purpose` is for an error."""
+    """Return an image's id, after pulling it if the engine lacks it. `purpose` is for the error message."""
     with engine_errors(f"get {reference}, {purpose}"):
         return str(_get_or_pull(engine, reference, None).id)
 
 
 def pulled_config(engine: Engine, reference: str, platform: str) -> ImageConfig:
-    """Pulls the image only if the engine lacks it."""
+    """Return an image's config, after pulling the image if the engine lacks it."""
     with engine_errors(f"pull {reference}"):
         return _config_of(engine, _get_or_pull(engine, reference, platform))
 
 
-def list_tags(engine: Engine) -> list[str]:
+def list_tags(engine: Engine, repository: str) -> list[str]:
     with engine_errors("list its images"):
-        return [tag for image in engine.client.api.images() for tag in image["RepoTags"] or []]
+        tags = [tag for image in engine.client.api.images(repository) for tag in image["RepoTags"] or []]
+    return [tag for tag in tags if tag.startswith(f"{repository}:")]
 
 
 def remove_names(engine: Engine, names: Iterable[str]) -> int:
-    """Counts the images that went. One that has another name of the user's, or a container, stays."""
+    """Remove these names, and count the images deleted. An image with another name or a container stays."""
     deleted = 0
     for name in names:
         with engine_errors("remove an image"), suppress(APIError):
@@ -113,7 +114,7 @@ def remove_if_unnamed(engine: Engine, image_id: str) -> None:
 
 @contextmanager
 def empty_image(engine: Engine, seconds: float, programs: Mapping[str, bytes] | None = None) -> Iterator[str]:
-    """The name of an image with only `programs`, in /empty. It takes no download, and is needed `seconds` at most."""
+    """Yield the name of an image that has only `programs`, in /empty, and is needed for `seconds` at most."""
     files = archive("/empty", programs or {}, mode=0o555)
     api = engine.client.api
     with owning(seconds) as owner:
@@ -136,7 +137,7 @@ def _config_of(engine: Engine, image: Image) -> ImageConfig:
 
 
 def _history(engine: Engine, name: str) -> list[dict[str, Any]]:
-    """The first step first."""
+    """Return an image's history, the oldest step first."""
     api = engine.client.api
     try:
         steps = api.history(name)

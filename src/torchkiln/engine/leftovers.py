@@ -1,4 +1,4 @@
-"""Who owns the gate's containers, so that a later run can remove what `kill -9` left and nothing else."""
+"""Records who owns the gate's containers, so that a later run can remove what `kill -9` left and nothing else."""
 
 import time
 import uuid
@@ -29,7 +29,7 @@ class Owner:
 
 @contextmanager
 def owning(seconds: float) -> Iterator[Owner]:
-    """Holds a lock that the system drops when this process dies, which a process id could not tell as surely."""
+    """Hold a lock that the system releases when this process dies, which is more reliable than a process id."""
     name = f"torchkiln-gate-{uuid.uuid4().hex[:16]}"
     path = state_dir("owners").resolve() / f"{name}.lock"
     expiry = int(time.time() + seconds + GRACE_SECONDS)
@@ -41,7 +41,7 @@ def owning(seconds: float) -> Iterator[Owner]:
 
 
 def remove_leftovers(engine: Engine) -> int:
-    """Removes the containers and scratch images of gates that have died, and returns how many there were."""
+    """Remove the containers and scratch images of gates that have died, and return how many there were."""
     api = engine.client.api
     with engine_errors("list what earlier gates left"):
         containers = api.containers(all=True, filters={"label": LABEL})

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 
 from torchkiln.engine.client import Engine, engine_errors
 from torchkiln.errors import KilnError, MachineError, RegistryError
+from torchkiln.oci import references
 from torchkiln.oci.connection import split_repository
 from torchkiln.oci.login import Login, docker_login, login_line
 from torchkiln.oci.manifest import Manifest
 from torchkiln.oci.registry import Repository
-from torchkiln.progress import Step
+from torchkiln.progress import Progress, Step
 from torchkiln.retry import Transient, is_transient, retrying
 from torchkiln.target import AMD64
 
@@ -73,7 +75,7 @@ def pull(engine: Engine, reference: str, step: Step, size: int = 0, platform: st
 
 
 def _logged_in(host: str, transfer: Callable[[Login], T]) -> T:
-    """The engine keeps one login for a whole transfer, so one that expires on the way takes another transfer.
+    """Run a transfer, and again if its login expires on the way. The engine uses one login for a whole transfer.
 
     Registries word an expiry as they like, and the engine may drop the status. The sign is that Docker has a new login.
     """
@@ -89,7 +91,7 @@ def _logged_in(host: str, transfer: Callable[[Login], T]) -> T:
 
 
 def _events(call: Callable[..., Iterable[dict[str, Any]]], *names: str, **options: object) -> Iterator[dict[str, Any]]:
-    """A failure before the first event comes as the call's own status. This makes it an event too."""
+    """Yield the engine's events. A failure before the first one arrives as an HTTP status, and becomes an event too."""
     try:
         yield from call(*names, stream=True, decode=True, **options)
     except APIError as error:
@@ -97,7 +99,7 @@ def _events(call: Callable[..., Iterable[dict[str, Any]]], *names: str, **option
 
 
 def _follower(step: Step, doing: str, host: str, size: int) -> Callable[[dict[str, Any]], None]:
-    """Reads the engine's events: bytes moved, or a failure, which comes as a line in a stream that is itself fine.
+    """Return a function that reports the progress in each of the engine's events, and raises for a failure in one.
 
     The engine tells a layer's size only when its turn comes. Until all have had theirs, the image's `size` stands in.
     """
@@ -129,3 +131,65 @@ def _failure(said: str, doing: str, host: str) -> KilnError:
     if REFUSED.search(re.sub(r"[0-9a-f-]{12,}|:\d+", "", said)):
         return RegistryError(message, f"Check the name, and run `{login_line(host)}`.")
     return RegistryError(message, "Check the name, and that the engine reaches that registry. What is done stays done.")
+
+
+@dataclass(frozen=True)
+class LocalCopy:
+    """Describes the engine's image of a name, compared with what that name means in its registry."""
+
+    digest: str | None  # of its manifest in that repository; None for an image that was only built here
+    is_behind: bool = False  # the tag has moved since
+    lookup_error: str = ""  # why the registry could not say
+
+
+def bring_up_to_date(engine: Engine, image: str, platform: str, progress: Progress) -> str | None:
+    """Pull an image unless the engine's copy is current or was built here. Return its digest, if it has one."""
+    copy = local_copy(engine, image)
+    if copy is None or copy.is_behind:
+        if copy:
+            progress.note(f"The tag has moved since this engine got {copy.digest}.")
+        with progress.step("pull") as step:
+            pull(engine, image, step, platform=platform)
+        copy = local_copy(engine, image)
+    elif copy.lookup_error:
+        progress.warn(f"This is the engine's copy, and the tag may have moved since. {copy.lookup_error}")
+    return copy.digest if copy else None
+
+
+def local_copy(engine: Engine, name: str) -> LocalCopy | None:
+    """Describe the engine's image of this name, or return None if it has none."""
+    with engine_errors(f"read the image {name}"):
+        try:
+            image = engine.client.api.inspect_image(name)
+        except NotFound:
+            return None
+        if "@" in name:
+            return LocalCopy(name.partition("@")[2])
+        repository = _repository_of(name)
+        pairs = [entry.partition("@")[::2] for entry in image.get("RepoDigests") or ()]
+        digests = [digest for where, digest in pairs if _repository_of(where) == repository]
+        if not digests:
+            return LocalCopy(None)
+        try:
+            current = _digest_in_registry(engine, name)
+        except APIError as error:
+            was_pulled = not engine.has_containerd_store or (image.get("Identity") or {}).get("Pull")
+            return LocalCopy(digests[0], lookup_error=str(error.explanation)) if was_pulled else LocalCopy(None)
+        if current in digests:
+            return LocalCopy(current)
+        # The containerd store gives a digest to what was built here too, but the registry does not know that one.
+        if engine.has_containerd_store and not (image.get("Identity") or {}).get("Pull"):
+            try:
+                _digest_in_registry(engine, f"{repository}@{digests[0]}")
+            except APIError:
+                return LocalCopy(None)
+        return LocalCopy(digests[0], is_behind=True)
+
+
+def _digest_in_registry(engine: Engine, reference: str) -> str:
+    return str(engine.client.api.inspect_distribution(reference)["Descriptor"]["digest"])
+
+
+def _repository_of(name: str) -> str:
+    folder, slash, last = name.rpartition("/")
+    return references.normalised(folder + slash + last.partition(":")[0])

@@ -1,1 +1,1 @@
-"""Image layers that are made, kept and uploaded on this machine, without the engine."""
+"""Turns wheels into image layers on this machine, without the engine."""

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-
-from torchkiln.layers.python import Python
+from torchkiln.layers.python import Python, wheel_rank
 from torchkiln.lock.file import Pin
 from torchkiln.lock.index import Index, Link, NotDownloaded, Transfer
 from torchkiln.lock.network import Network
 
-__all__ = ["Downloader", "Link", "NotDownloaded", "wheel_rank"]
+__all__ = ["Downloader", "Link", "NotDownloaded"]
 
 
 class Downloader:
@@ -68,14 +65,3 @@ class Downloader:
             if not may_resume:
                 break
         raise NotDownloaded(f"the file of {pin.name} that this machine got does not have the lock's hash")
-
-
-def wheel_rank(filename: str, pin: Pin, python: Python) -> tuple[object, ...] | None:
-    """Higher for a better wheel. None for any file but a wheel of this pin that this Python takes."""
-    try:
-        name, version, build, tags = parse_wheel_filename(filename)
-        is_pinned = "://" in pin.version or SpecifierSet(f"=={pin.version}").contains(version, prereleases=True)
-    except (InvalidWheelFilename, ValueError):
-        return None
-    ranks = [python.ranks[tag] for tag in tags if tag in python.ranks]
-    return (version, max(ranks), build) if ranks and name == pin.name and is_pinned else None

@@ -5,70 +5,64 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Protocol
 
 from torchkiln.errors import ImageError
-from torchkiln.layers.deflate import Gzip
-from torchkiln.layers.members import Member
+from torchkiln.oci.deflate import Gzip
 from torchkiln.wording import quoted
 
 FIXED_TIME = 946684800  # as in dockerfiles/install.py: bytecode records its source's time
-BLOCK = 512
-END = bytes(2 * BLOCK)
+END = bytes(2 * tarfile.BLOCKSIZE)
+
+
+class Stream(Protocol):
+    """Provides a file's content without holding it in memory."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def crc(self) -> int: ...
+
+    def write_to(self, gzip: Gzip) -> None: ...
 
 
 @dataclass(frozen=True)
 class File:
-    path: str  # from the image's root, with no slash before it
-    content: Member | bytes | None  # None for a folder
+    path: str  # from the image's root, with no leading slash
+    content: Stream | bytes | None  # None for a folder
     is_executable: bool = False
 
     @property
     def size(self) -> int:
-        return self.content.info.file_size if isinstance(self.content, Member) else len(self.content or b"")
+        return len(self.content or b"") if isinstance(self.content, bytes | None) else self.content.size
 
     @property
     def crc(self) -> int:
-        return self.content.info.CRC if isinstance(self.content, Member) else zlib.crc32(self.content or b"")
+        return zlib.crc32(self.content or b"") if isinstance(self.content, bytes | None) else self.content.crc
 
 
-@dataclass(frozen=True)
-class Layer:
-    diff_id: str  # of the tar
-    digest: str  # of the blob, as a registry holds it
-    size: int
-    unpacked: int = 0  # 0 if it is not known
-    media_type: str = ""  # empty for gzip
-
-    @classmethod
-    def of(cls, gzip: Gzip) -> "Layer":
-        diff_id, digest = (f"sha256:{hasher.hexdigest()}" for hasher in (gzip.plain, gzip.packed))
-        return cls(diff_id, digest, gzip.packed_size, gzip.plain_size)
-
-
-def write_layer(files: Iterable[File], target: BinaryIO, check_in: Callable[[], None] = lambda: None) -> Layer:
-    """Of two files with one path, the later wins. `check_in` is called before each, and may raise to stop."""
-    gzip, before = Gzip(target), b""
+def write_tar(files: Iterable[File], gzip: Gzip, raise_if_cancelled: Callable[[], None] = lambda: None) -> None:
+    """Write the files and the folders that contain them. Of two files with one path, the later wins."""
+    before = b""
     for file in _with_folders(files):
-        check_in()
+        raise_if_cancelled()
         entry = tarfile.TarInfo(file.path)
         entry.size, entry.mtime = file.size, FIXED_TIME
         entry.mode = 0o755 if file.is_executable or file.content is None else 0o644
         if file.content is None:
             entry.type = tarfile.DIRTYPE
         gzip.store(before + header(entry))
-        if isinstance(file.content, Member):
-            file.content.write_to(gzip)
-        elif file.content:
+        if isinstance(file.content, bytes):
             gzip.store(file.content)
+        elif file.content:
+            file.content.write_to(gzip)
         before = padding(file.size)
     gzip.store(before + END)
-    gzip.close()
-    return Layer.of(gzip)
 
 
 def header(entry: tarfile.TarInfo) -> bytes:
-    """The short form where it serves: a pax header is three times the size, and most paths in torch would need one."""
+    """Return the short header where it fits. Most paths in torch would get a pax header, of three times the size."""
     try:
         return entry.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
     except ValueError:
@@ -76,11 +70,11 @@ def header(entry: tarfile.TarInfo) -> bytes:
 
 
 def padding(size: int) -> bytes:
-    return bytes(-size % BLOCK)
+    return bytes(-size % tarfile.BLOCKSIZE)
 
 
 def _with_folders(files: Iterable[File]) -> list[File]:
-    """Each path once, after the folders that hold it."""
+    """Return each path once, after the folders that contain it."""
     by_path, folders = {}, set()
     for file in files:
         folder = file.path

@@ -1,157 +1,192 @@
-"""From a group of pins to their layer: out of the cache, or else downloaded and made."""
+"""Makes the layer of a group of wheels, unless the content store has it already."""
 
+import csv
+import posixpath
 import re
+import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
-from torchkiln.layers.cache import Cache, file_digest
-from torchkiln.layers.download import Downloader, Link, NotDownloaded, wheel_rank
-from torchkiln.layers.overlaps import Checksums, checksums_of
-from torchkiln.layers.python import Python
-from torchkiln.layers.tar import File, Layer, write_layer
-from torchkiln.layers.wheel import installed_files, package_of, site_packages
+from packaging.utils import canonicalize_name
+
+from torchkiln.fingerprint import digest, fingerprint
+from torchkiln.layers.download import Downloader, Link, NotDownloaded
+from torchkiln.layers.groups import Checksums, Group, checksums_of, label_of
+from torchkiln.layers.python import Python, wheel_rank
+from torchkiln.layers.tar import END, File, header, padding, write_tar
+from torchkiln.layers.wheel import installed_files, site_packages
 from torchkiln.lock.file import Pin
+from torchkiln.oci.deflate import Gzip
+from torchkiln.oci.model import Layer
+from torchkiln.oci.store import ContentStore, locked, peek_note
 
-# What dockerfiles/finish.py looks for in site-packages. It needs only the names, but for one file that it runs.
+# What dockerfiles/finish.py looks for in site-packages. It needs only the names, except of the files that it reads.
 FINISH_LISTS = re.compile(r"nvidia/.*|torch/lib/[^/]*")
-FINISH_RUNS = "torch/version.py"
-# dockerfiles/install.py reads these, to settle overlaps with the packages that the builder installs.
-PACKAGE_FILES = re.compile(r"[^/]+\.dist-info/(METADATA|RECORD)")
+FINISH_READS = re.compile(r"torch/version\.py")
+# The code that decides what a wheel's layer contains. Downloading does not: the lock's hash fixes the wheel.
+LAYER_CODE = ("groups.py", "python.py", "tar.py", "wheel.py", "wheels.py")
 
 
-def layer_label(label: str, python: str, machine: str) -> str:
-    """Says that the cache has a wheel's layer. Each Python and each CPU has another."""
-    return f"{label}@{python}-{machine}"
-
-
-@dataclass(frozen=True)
-class Group:
-    """The pins that share a layer."""
-
-    name: str
-    pins: tuple[Pin, ...]  # in the order of installation
-    labels: tuple[str, ...]  # one for each pin
-    is_large: bool  # then it has one pin
-    compiled: Path | None = None  # a wheel on this machine, in place of any pin
-    left_out: tuple[str, ...] = ()  # paths for which a wheel in a lower layer has precedence
+@cache
+def code_id(folder: Path = Path(__file__).parent) -> str:
+    """Hash the code that makes layers. This is in each recipe and each layer's key, so that a fix takes effect."""
+    return digest([fingerprint(name, (folder / name).read_bytes()) for name in LAYER_CODE])
 
 
 @dataclass(frozen=True)
 class WheelLayer:
+    group: Group
     layer: Layer
-    sources: Layer  # for the builder: files/ to compile, and outline/ to stand in for the layer
-    sdists: tuple[Pin, ...]  # not in the layer
-    was_cached: bool
+    sources: Layer  # the Python files, for the builder to compile
+    listing: Layer  # the files that finish.py looks for, mostly empty
     checksums: Checksums
+    sdists: tuple[Pin, ...]  # the group's pins that have no wheel, and so are not in the layer
+    was_cached: bool
 
 
 class WheelLayers:
-    """`make` may run in several threads."""
+    """Makes layers for one Python. `make` may run in several threads at once."""
 
     def __init__(
-        self, cache: Cache, downloader: Downloader, python: Python, advance: Callable[[Pin, int], None]
+        self, store: ContentStore, downloader: Downloader, python: Python, advance: Callable[[Pin, int], None]
     ) -> None:
-        """`advance` gets the bytes of a pin that are here. It is called often, and may raise to stop the work."""
-        self._cache, self._downloader, self._python, self._advance = cache, downloader, python, advance
+        """Set up the work. `advance` gets a pin's downloaded bytes. It is called often, and may raise to cancel."""
+        self._store, self._downloader, self._python, self._advance = store, downloader, python, advance
         self._links: dict[Pin, Link] = {}
 
     def make(self, group: Group) -> WheelLayer:
-        cache, labels = self._cache, group.labels
-        filenames = {pin: self._filename(pin, labels[number]) for number, pin in enumerate(group.pins)}
+        store, labels = self._store, group.labels
+        filenames = {pin: self._filename(pin) for pin in group.pins}
         wheels = {pin: name for pin, name in filenames.items() if name.endswith(".whl")}
-        key = [self._python.version, [[pin.with_hashes, name] for pin, name in wheels.items()]]
-        if group.compiled:
-            key.append(file_digest(group.compiled))
-        if group.left_out:
-            key.append(list(group.left_out))
-        with cache.lock(key):
-            layer, sources = (cache.find_layer([part, key], labels) for part in ("layer", "sources"))
-            checksums = cache.recall(["checksums", key], labels)
-            was_cached = bool(layer and sources and checksums is not None)
-            if not (layer and sources and was_cached):
-                layer, sources, checksums = self._write(group, wheels)
-                cache.note_layer(["layer", key], layer, labels)
-                cache.note_layer(["sources", key], sources, labels)
-                cache.remember(["checksums", key], checksums, labels)
-        cache.note_layer(layer.diff_id, layer, labels)
-        cache.has(layer.digest, [layer_label(label, self._python.version, self._python.machine) for label in labels])
+        contents = [[pin.with_hashes, name] for pin, name in wheels.items()]
+        key = [code_id(), self._python.version, contents, group.compiled and group.compiled.digest, group.left_out]
+        with locked(key):
+            note = store.get_note(key, labels) or {"layers": [None]}
+            layers = [store.find_layer(diff_id, labels) for diff_id in note["layers"]]
+            was_cached = all(layers)
+            if not was_cached:
+                made, checksums = self._write(group, wheels)
+                layers, note = [*made], {"layers": [layer.diff_id for layer in made], "checksums": checksums}
+                store.put_note(key, note, labels)
+        layer, sources, listing = filter(None, layers)
         for pin in group.pins:
+            store.put_note(_last_layer_key(pin, self._python.version, self._python.machine), layer.diff_id, labels)
             self._advance(pin, pin.size)
         sdists = tuple(pin for pin in group.pins if pin not in wheels)
-        return WheelLayer(layer, sources, sdists, was_cached, checksums)
+        return WheelLayer(group, layer, sources, listing, note["checksums"], sdists, was_cached)
 
-    def _filename(self, pin: Pin, label: str) -> str:
-        """Noted apart from the layer, so that two bases which take the same file share it."""
-        key = ["filename", pin.with_hashes, asdict(self._python)]
-        if name := self._cache.recall(key, [label]):
+    def _filename(self, pin: Pin) -> str:
+        """Return the name of the pin's best file. It is noted apart, so that bases with one file share its layer."""
+        if name := self._store.get_note(self._filename_key(pin), [label_of(pin)]):
             return str(name)
         name = self._link(pin).filename
         if name.endswith(".whl") and not wheel_rank(name, pin, self._python):
             raise NotDownloaded(f"the wheel at the URL of {pin.name} does not suit the base")
-        self._cache.remember(key, name, [label])
+        self._store.put_note(self._filename_key(pin), name, [label_of(pin)])
         return name
+
+    def _filename_key(self, pin: Pin) -> object:
+        return ["filename", code_id(), pin.with_hashes, asdict(self._python)]
 
     def _link(self, pin: Pin) -> Link:
         if pin not in self._links:
             self._links[pin] = self._downloader.find(pin, self._python)
         return self._links[pin]
 
-    def _write(self, group: Group, wheels: dict[Pin, str]) -> tuple[Layer, Layer, Checksums]:
-        """Return the group's layer, the layer of its sources, and the checksums of its wheels' files."""
-        packages: dict[str, list[File]] = {}
-        with ExitStack() as stack:
-            for pin, filename in wheels.items():
-                wheel = self._open(stack, group, pin, filename)
-                url = pin.version if "://" in pin.version else None
-                packages[pin.name] = installed_files(wheel, filename, self._python.version, url)
-            if group.compiled:
-                wheel, filename = stack.enter_context(group.compiled.open("rb")), group.compiled.name
-                packages[package_of(filename)] = installed_files(wheel, filename, self._python.version)
-            left_out = set(group.left_out)
-            files = [file for each in packages.values() for file in each if file.path not in left_out]
-            layer, sources = self._keep(files, group), self._keep(list(self._sources(files)), group)
-        if group.is_large and wheels:  # it shares its layer with no other, so it is not needed again
-            Path(wheel.name).unlink()
-        return layer, sources, {name: checksums_of(each) for name, each in packages.items()}
+    def _write(self, group: Group, wheels: dict[Pin, str]) -> tuple[list[Layer], Checksums]:
+        """Return the group's layer, sources and listing, and the checksums of its wheels' files."""
 
-    def _open(self, stack: ExitStack, group: Group, pin: Pin, filename: str) -> BinaryIO:
-        cache, key, labels = self._cache, ["wheel", pin.with_hashes, filename], [group.labels[group.pins.index(pin)]]
-        with ExitStack() as held:
-            held.enter_context(cache.lock(key))  # another run may have this wheel in another group
-            digest = cache.recall(key, labels)
-            if not (digest and cache.has(digest, labels)):
-                link, path = self._link(pin), cache.download_path(key, labels)
-                if link.filename != filename:
-                    cache.remember(["filename", pin.with_hashes, asdict(self._python)], None)
-                    raise NotDownloaded(f"the index no longer has the file of {pin.name} that it had")
-                digest = self._downloader.download(link, pin, path, lambda size: self._advance(pin, size))
-                if group.is_large:
-                    stack.enter_context(held.pop_all())  # until its file is gone again
-                    return stack.enter_context(path.open("rb"))
-                cache.keep(path.open("rb"), digest, labels)
-                cache.remember(key, digest, labels)
-        return stack.enter_context(cache.path(digest).open("rb"))
-
-    def _keep(self, files: Sequence[File], group: Group) -> Layer:
-        def check_in() -> None:
+        def raise_if_cancelled() -> None:
             for pin in group.pins[:1]:
                 self._advance(pin, 0)
 
-        with self._cache.writing() as file:
-            layer = write_layer(files, file, check_in)
-            self._cache.keep(file, layer.digest, group.labels)
-        return layer
+        packages: dict[str, list[File]] = {}
+        python, left_out = self._python.version, set(group.left_out)
+        with ExitStack() as stack:
+            for pin, filename in wheels.items():
+                wheel = self._open(stack, pin, filename, keep=not group.is_large)
+                url = pin.version if "://" in pin.version else None
+                packages[pin.name] = installed_files(wheel, filename, python, url)
+            if group.compiled:
+                wheel = stack.enter_context(group.compiled.path.open("rb"))
+                packages[group.compiled.name] = installed_files(wheel, group.compiled.filename, python)
+            files = [file for each in packages.values() for file in each if file.path not in left_out]
+            site = f"{site_packages(python)}/"
+            sources = [file for file in files if file.path.startswith(site) and file.path.endswith(".py")]
+            layers = [
+                self._store.put_layer(partial(write_tar, each, raise_if_cancelled=raise_if_cancelled), group.labels)
+                for each in (files, sources, list(_listing(files, site)))
+            ]
+            if group.is_large and wheels:  # it shares its layer with no other wheel, so it is not needed again
+                Path(wheel.name).unlink()
+        return layers, {name: checksums_of(each) for name, each in packages.items()}
 
-    def _sources(self, files: Sequence[File]) -> Iterator[File]:
-        site = f"{site_packages(self._python.version)}/"
-        for file in files:
-            name = file.path.removeprefix(site)
-            if name.endswith(".py") and file.path.startswith(site):
-                yield replace(file, path=f"files/{file.path}")
-            if name == FINISH_RUNS or PACKAGE_FILES.fullmatch(name):
-                yield replace(file, path=f"outline/{file.path}")
-            elif FINISH_LISTS.fullmatch(name):
-                yield File(f"outline/{file.path}", None if file.content is None else b"")
+    def _open(self, stack: ExitStack, pin: Pin, filename: str, *, keep: bool) -> BinaryIO:
+        """Open a wheel, after downloading it if the store lacks it. With `keep`, it becomes a blob of the store."""
+        store, key, labels = self._store, ["wheel", pin.with_hashes, filename], [label_of(pin)]
+        with ExitStack() as lock:
+            lock.enter_context(locked(key))  # another run may have this wheel in another group
+            stored = store.get_note(key, labels)
+            if not (stored and store.has_blob(stored, labels)):
+                link, path = self._link(pin), store.download_path(key, labels)
+                if link.filename != filename:
+                    store.put_note(self._filename_key(pin), None)
+                    raise NotDownloaded(f"the index no longer has the file of {pin.name} that it had")
+                stored = self._downloader.download(link, pin, path, partial(self._advance, pin))
+                if not keep:
+                    stack.enter_context(lock.pop_all())  # until the file is removed
+                    return stack.enter_context(path.open("rb"))
+                store.keep(path.open("rb"), stored, labels)
+                store.put_note(key, stored, labels)
+        return stack.enter_context(store.path(stored).open("rb"))
+
+
+def last_layer_of(pin: Pin, python: str, machine: str) -> str | None:
+    """Return the diff id of the stored layer that this wheel was last put in, for an estimate of disk space."""
+    diff_id = peek_note(_last_layer_key(pin, python, machine))
+    return str(diff_id) if diff_id and peek_note(diff_id) else None
+
+
+def write_sdists(installed: Path, wheels: Checksums, install_order: Sequence[str], gzip: Gzip) -> None:
+    """Copy the tar of the sdists that the builder has installed, without each file that a later wheel has too."""
+    rank = {name: number for number, name in enumerate(install_order)}
+    wheel_ranks = {path: rank[name] for name in install_order for path in wheels.get(name, ())}
+    with tarfile.open(installed) as archive:
+        sdist_ranks: dict[str, int] = {}
+        for name, path in _recorded_files(archive):
+            sdist_ranks[path] = max(sdist_ranks.get(path, -1), rank.get(name, -1))
+        lost = {path for path, own in sdist_ranks.items() if wheel_ranks.get(path, -1) > own}
+        for entry in archive:
+            source = re.sub(r"__pycache__/([^/]+)\.[^./]+\.pyc$", r"\1.py", entry.name)
+            if entry.name not in lost and source not in lost:
+                gzip.store(header(entry))
+                if entry.isfile() and (content := archive.extractfile(entry)):
+                    gzip.compress_file(content)
+                    gzip.store(padding(entry.size))
+    gzip.store(END)
+
+
+def _recorded_files(archive: tarfile.TarFile) -> Iterator[tuple[str, str]]:
+    """Yield the package and the path of each file that a RECORD in the archive lists."""
+    for entry in archive.getmembers():
+        found = re.fullmatch(r"(.*/site-packages)/([^/]+)-[^/-]+\.dist-info/RECORD", entry.name)
+        if found and (record := archive.extractfile(entry)):
+            for row in filter(None, csv.reader(record.read().decode().splitlines())):
+                yield canonicalize_name(found[2]), posixpath.normpath(f"{found[1]}/{row[0]}")
+
+
+def _listing(files: Sequence[File], site: str) -> Iterator[File]:
+    for file in files:
+        name = file.path.removeprefix(site)
+        if FINISH_READS.fullmatch(name):
+            yield file
+        elif FINISH_LISTS.fullmatch(name):
+            yield File(file.path, None if file.content is None else b"")
+
+
+def _last_layer_key(pin: Pin, python: str, machine: str) -> object:
+    return ["last layer", code_id(), label_of(pin), python, machine]

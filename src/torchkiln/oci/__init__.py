@@ -1,1 +1,1 @@
-"""References, manifests and images as data, and the client for a registry."""
+"""Defines references, manifests and images, and stores and copies them on this machine and in registries."""

@@ -1,4 +1,4 @@
-"""The JSON that a registry sends, validated once. What does not fit counts as absent."""
+"""Validates the JSON that a registry sends. A document of the wrong shape counts as absent."""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -98,13 +98,13 @@ def blobs_in(body: bytes) -> list[dict[str, Any]]:
 
 
 def platforms_in(body: bytes) -> dict[str, str]:
-    """An index's first manifest for each platform."""
+    """Return the digest of an index's first manifest for each platform."""
     index = _parse(_Index, body) or _Index(manifests=[])
     return {f"{each.platform.os}/{each.platform.architecture}": each.digest for each in reversed(index.manifests)}
 
 
 def descriptors_in(body: bytes) -> list[dict[str, Any]]:
-    """An index's entries, with all their fields."""
+    """Return an index's entries, with all their fields."""
     return list(json.loads(body)["manifests"]) if _parse(_Index, body) else []
 
 

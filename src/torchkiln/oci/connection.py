@@ -1,4 +1,4 @@
-"""HTTP to one repository of a registry: TLS as Docker sets it up, logins, and retries."""
+"""Sends HTTP requests to one repository of a registry, with Docker's TLS settings, logins and retries."""
 
 import ipaddress
 import os
@@ -26,11 +26,11 @@ GITHUB_JOB_TOKEN = "ghs_"  # how each one starts
 
 
 class Refused(RegistryError):
-    """An answer that another try would not change."""
+    """Reports an answer that another attempt would not change."""
 
 
 class Denied(Refused):
-    """A 401 or a 403 that a new login did not cure."""
+    """Reports a 401 or a 403 that a new login did not fix."""
 
 
 class _Session(requests.Session):
@@ -54,7 +54,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _address(url: str) -> tuple[str | None, int | None]:
-    """Proxies add or drop the standard ports."""
+    """Return a URL's host and port. A standard port is left out, as proxies add or drop those."""
     parts = urlsplit(url)
     return parts.hostname, None if parts.port in (80, 443) else parts.port
 
@@ -83,12 +83,12 @@ class Connection:
             self._authorizer.add_scope(f"repository:{self.path}:delete")
 
     def forgo_mounts_from(self, source: "Connection") -> None:
-        """Some registries grant all that is asked, or nothing."""
+        """Stop asking for the right to read `source`. Some registries grant all that is asked, or nothing."""
         with self._authorizing:
             self._authorizer.remove_scope(source._authorizer.read_scope)
 
     def request(self, method: str, url: str, *expected: int, **options: Any) -> requests.Response:
-        """`url` may be relative to the repository. Any status but those expected is an error."""
+        """Send a request, with retries, and raise for an unexpected status. `url` may be relative to the repository."""
         return retrying(lambda: self.request_once(method, url, *expected, **options))
 
     def request_once(self, method: str, url: str, *expected: int, **options: Any) -> requests.Response:
@@ -119,13 +119,13 @@ class Connection:
         return response
 
     def stream(self, url: str) -> Iterator[bytes]:
-        """One try at a large download."""
+        """Make one attempt at a large download, and yield its bytes."""
         with self.request_once("GET", url, 200, stream=True) as response, self._network_errors():
             yield from response.raw.stream(1 << 20, decode_content=False)
 
     @property
     def trust(self) -> str | None:
-        """For another program: the file of CAs that vouch for the registry. None if it is reached without."""
+        """Return the file of CAs that another program needs for this registry, or None if it is not verified."""
         is_verified = self._root.startswith("https:") and self._session.verify
         return str(self._session.verify) if is_verified else None
 
@@ -133,7 +133,7 @@ class Connection:
         return RegistryError(f"{self.host} answered with {what}.", "Check the registry, and any proxy on the way.")
 
     def denial_means_missing(self) -> bool:
-        """GHCR may deny a package that does not exist yet to a job that can only read. Its login must be good."""
+        """Return whether a denial means that the package does not exist, as on GHCR for a valid read-only login."""
         if self._was_let_in or not self._authorizer.login.password.startswith(GITHUB_JOB_TOKEN):
             return False
 
@@ -148,7 +148,7 @@ class Connection:
         return retrying(log_in)
 
     def _header(self, method: str) -> tuple[str, bool]:
-        """The Authorization header, and whether it is new."""
+        """Return the Authorization header, and whether it is new."""
         with self._authorizing:
             # Before any refusal: to a stranger, some registries say that a private tag does not exist.
             is_new = self._authorizer.challenge is not None and not self._authorizer.header
@@ -157,7 +157,7 @@ class Connection:
             return self._authorizer.header, is_new
 
     def _other_header(self, refused: str, response: requests.Response, method: str, *, was_new: bool) -> str:
-        """Empty if there is none to try. Another thread may have got one already."""
+        """Return another header to try, which another thread may have fetched. It is empty if there is none."""
         with self._authorizing:
             if self._authorizer.header == refused:
                 return self._authorizer.header if self._authorizer.renew(response, method, was_new=was_new) else ""
@@ -177,7 +177,7 @@ class Connection:
 
     @cached_property
     def _root(self) -> str:
-        """Finds the registry. Plain HTTP is only for loopback, and for those that the engine calls insecure."""
+        """Return the registry's URL. Plain HTTP is only for loopback, and for those that the engine calls insecure."""
         address = "registry-1.docker.io" if self.host == auth.INDEX_NAME else self.host
         self._trust_docker_certificates()
 

@@ -43,7 +43,7 @@ def login_line(host: str) -> str:
 
 
 def docker_login(host: str) -> Login:
-    """From Docker's config.json, or the credential helper that it names."""
+    """Return the login for this host from Docker's config.json, or from the credential helper that it names."""
     try:
         found = auth.load_config().resolve_authconfig(host) or {}
     except (DockerException, RuntimeError, ValueError):  # the helper's output may hold the secret
@@ -58,7 +58,7 @@ def docker_login(host: str) -> Login:
 
 
 class Authorizer:
-    """The Authorization header for one repository.
+    """Keeps the Authorization header for one repository.
 
     A credential helper's token may last less than a build, so each new header starts from Docker's login of the moment.
     """
@@ -88,7 +88,7 @@ class Authorizer:
         self._set_header(method)
 
     def renew(self, refusal: requests.Response, method: str, *, was_new: bool) -> bool:
-        """After a 401 or a 403, which is how ECR says that a login has expired. True if there is a header to try."""
+        """Renew the header after a 401, or the 403 of an expired login on ECR. Return whether there is one to try."""
         refused = self.login
         self.login = self._find_login()
         if refusal.status_code == 401 and ("WWW-Authenticate" in refusal.headers or self.challenge is None):
@@ -112,7 +112,7 @@ class Authorizer:
 
 
 def authorization(session: requests.Session, refusal: requests.Response, login: Login, scopes: list[str]) -> str:
-    """The header to try after a 401. Empty if there is none to be had."""
+    """Return the header to try after a 401, or an empty string if there is none."""
     scheme, _, rest = refusal.headers.get("WWW-Authenticate", "").partition(" ")
     if scheme.lower() != "bearer":
         return login.basic
@@ -145,7 +145,7 @@ def raise_if_transient(response: requests.Response) -> None:
 
 @dataclass(frozen=True, repr=False)
 class Header(requests.auth.AuthBase):
-    """Passed as `auth`, even when empty, so that requests does not put a .netrc login in its place."""
+    """Sets the Authorization header. It is passed even when empty, so that requests does not use a .netrc login."""
 
     value: str
 

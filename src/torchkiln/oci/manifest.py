@@ -1,4 +1,4 @@
-"""A manifest stays the bytes that the registry gave, so its digest never changes."""
+"""Keeps a manifest as the bytes that the registry gave, so that its digest never changes."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from typing import Any
 from torchkiln.oci.answers import blobs_in, platforms_in
 
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 
 
@@ -18,7 +19,7 @@ def digest_of(data: bytes) -> str:
 
 
 def short_digest(digest: str) -> str:
-    """As `docker images` shows one."""
+    """Shorten a digest as `docker images` does."""
     return digest[: len("sha256:") + 12]
 
 
@@ -33,12 +34,12 @@ class Manifest:
 
     @cached_property
     def blobs(self) -> list[dict[str, Any]]:
-        """The config, then the layers. None for an index, or for anything else that is not one image."""
+        """Return the config and then the layers. The list is empty for an index, or anything else but one image."""
         return blobs_in(self.body)
 
     @cached_property
     def platforms(self) -> dict[str, str]:
-        """The digest of each platform's image, if this is an index."""
+        """Return the digest of each platform's image, if this is an index."""
         return platforms_in(self.body)
 
     @property
@@ -51,12 +52,12 @@ class Manifest:
 
     @property
     def image_ids(self) -> list[str]:
-        """What an engine calls this image: the config's digest on the classic store, the manifest's on containerd's."""
+        """Return the ids that an engine may give this image: the config's digest, or the manifest's."""
         return list(filter(None, [self.config_digest, self.digest]))
 
 
 def index_of(images: Mapping[str, Manifest]) -> Manifest:
-    """For these manifests, by platform. Any two runs make the same bytes of them."""
+    """Return the index of these manifests, which are given by platform. Any two runs make the same bytes."""
     entries = []
     for platform, manifest in sorted(images.items()):
         os, architecture = platform.split("/")

@@ -1,4 +1,4 @@
-"""One small file, kept in a registry as a plain image: some registries refuse media types that they do not know."""
+"""Stores one small file in a registry as a plain image, because some registries refuse unknown media types."""
 
 import gzip
 import io
@@ -16,7 +16,7 @@ MAX_BYTES = 10_000_000  # unpacked
 
 
 def upload_file(repository: Repository, name: str, text: str) -> Manifest:
-    """Sends the blobs. The manifest is still to be put under a tag."""
+    """Upload the blobs, and return the manifest for the caller to put under a tag."""
     archive = _archive(name, text.encode())
     layer = repository.put_blob(gzip.compress(archive, mtime=0))
     config = {
@@ -35,7 +35,7 @@ def upload_file(repository: Repository, name: str, text: str) -> Manifest:
 
 
 def download_json(repository: Repository, manifest: Manifest, name: str) -> Any:
-    """None if the file is missing or damaged."""
+    """Return the file's JSON, or None if the file is missing or damaged."""
     try:
         return from_json(download_file(repository, manifest, name))
     except (ValueError, RecursionError):
@@ -43,7 +43,7 @@ def download_json(repository: Repository, manifest: Manifest, name: str) -> Any:
 
 
 def download_file(repository: Repository, manifest: Manifest, name: str) -> bytes:
-    """Empty if it is missing or damaged."""
+    """Return the file's bytes, which are empty if it is missing or damaged."""
     is_one_file = len(manifest.blobs) == 2 and manifest.size <= MAX_BYTES
     layer = repository.blob(manifest.blobs[1]["digest"]) if is_one_file else None
     try:

@@ -1,4 +1,4 @@
-"""Repositories, tags and image references, by Docker's grammar."""
+"""Parses repositories, tags and image references by Docker's grammar."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _DOCKER_HUB = {"", "docker.io", "index.docker.io", "registry-1.docker.io"}
 
 
 def embedded_repository() -> str:
-    """Where rows go when no repository is configured."""
+    """Return the repository that rows are published to when none is configured."""
     port = os.environ.get("TORCHKILN_REGISTRY_PORT", "").strip() or str(REGISTRY_PORT)
     if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
         raise ConfigError(f"TORCHKILN_REGISTRY_PORT is {quoted(port)}, which is not a port.", "Use 1 to 65535.")
@@ -36,7 +36,7 @@ def _is_repository(name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def normalised(name: str) -> str:
-    """The one spelling of a repository: "docker.io/library/python" for "python"."""
+    """Return the full name of a repository, such as "docker.io/library/python" for "python"."""
     host, path = _split(name)
     host = host.lower().removesuffix(":443")
     if host in _DOCKER_HUB:
@@ -91,7 +91,7 @@ def tag(name: str) -> str:
 
 
 def split_image(reference: str) -> tuple[str, str, str]:
-    """Its repository, its tag, and its digest or nothing."""
+    """Return an image's repository, its tag, and its digest, which may be empty."""
     rest, _, digest = reference.partition("@")
     name, colon, version = rest.rpartition(":")
     if not colon or "/" in version:

@@ -1,4 +1,4 @@
-"""Artifacts that refer to an image, as OCI 1.1 has them: through the referrers API, or else under its fallback tag."""
+"""Attaches artifacts to an image as OCI 1.1 does: through the referrers API, or else under its fallback tag."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ def fallback_tag(digest: str) -> str:
 
 
 def upload_artifact(repository: Repository, subject: Manifest, media_type: str, name: str, content: bytes) -> Manifest:
-    """Sends the blobs. The manifest is still to be attached."""
+    """Upload the blobs, and return the manifest for the caller to attach."""
     # Every artifact has this blob, and while one run writes it again, registry:2 refuses the others' manifests.
     if not retrying(lambda: repository.has_blob(digest_of(EMPTY))):
         repository.put_blob(EMPTY)
@@ -53,7 +53,7 @@ def attach(repository: Repository, artifact: Manifest) -> None:
 
 
 def _add_to_fallback(repository: Repository, subject: str, artifact: Manifest, described: dict[str, Any]) -> None:
-    """For a registry without the API. Entries that other tools wrote stay as they are."""
+    """List an artifact under the fallback tag, and keep the entries that other tools wrote there."""
     index = repository.tagged(fallback_tag(subject))
     entries = descriptors_in(index.body) if index else []
     if index and not entries and index.media_type != OCI_INDEX:
@@ -65,7 +65,7 @@ def _add_to_fallback(repository: Repository, subject: str, artifact: Manifest, d
 
 
 def referrers(repository: Repository, digest: str) -> list[str]:
-    """The digests of all that refers to this manifest."""
+    """Return the digests of all the artifacts that refer to this manifest."""
     pages = repository.pages(f"referrers/{digest}", absent=(400, 404, 405))
     if not pages and (index := repository.tagged(fallback_tag(digest))):
         pages = [index.body]

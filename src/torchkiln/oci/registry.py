@@ -1,9 +1,8 @@
-"""The little of the OCI distribution API that torchkiln needs. Manifests stay bytes, so digests never change."""
+"""Implements the part of the OCI distribution API that torchkiln needs."""
 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import urljoin
@@ -11,9 +10,9 @@ from urllib.parse import urljoin
 import requests
 
 from torchkiln.errors import RegistryError
-from torchkiln.oci.answers import DIGEST, config_in, tags_in
+from torchkiln.oci.answers import DIGEST, tags_in
 from torchkiln.oci.connection import Connection, Denied, Refused
-from torchkiln.oci.manifest import OCI_INDEX, OCI_MANIFEST, Manifest, digest_of
+from torchkiln.oci.manifest import DOCKER_MANIFEST, OCI_INDEX, OCI_MANIFEST, Manifest, digest_of
 from torchkiln.retry import Transient, retrying
 
 # urllib3 also allows only the first for each stall while it sends. Before it answers, a registry may move gigabytes.
@@ -24,7 +23,7 @@ ACCEPT = {
         [
             OCI_MANIFEST,
             OCI_INDEX,
-            "application/vnd.docker.distribution.manifest.v2+json",
+            DOCKER_MANIFEST,
             "application/vnd.docker.distribution.manifest.list.v2+json",
         ]
     )
@@ -36,7 +35,7 @@ class Repository:
         self.connection = connection
         self.name = connection.name
         self._manifests: dict[str, Manifest] = {}
-        self._configs: dict[str, dict[str, Any]] = {}
+        self._configs: dict[str, bytes] = {}
         self._listed: list[str] | None = None
         self._written: set[str] = set()
         self.pages_in_list = 1  # how many requests the last list of tags took
@@ -47,9 +46,9 @@ class Repository:
         return self.manifest(digest) if digest else None
 
     def digest_of_tag(self, tag: str, *, retry: bool = True) -> str | None:
-        """None only if the registry says that there is no such tag, or no such repository.
+        """Return a tag's digest, or None if the registry says that there is no such tag or repository.
 
-        Without `retry`, for a run that is ending, it does not wait long either.
+        Without `retry`, as for a run that is ending, it also uses a short timeout.
         """
         request = self.connection.request if retry else partial(self.connection.request_once, timeout=3)
         # Docker Hub counts a GET against its pull limit, and a HEAD not.
@@ -65,7 +64,7 @@ class Repository:
         return digest if re.fullmatch(DIGEST, digest) else self.manifest(tag).digest
 
     def manifest(self, reference: str) -> Manifest:
-        """One that must exist. Some registries show a new manifest only after a moment."""
+        """Return a manifest that must exist. It retries, as some registries show a new one only after a moment."""
 
         def fetch() -> Manifest:
             response = self.connection.request_once("GET", f"manifests/{reference}", 200, 404, headers=ACCEPT)
@@ -80,7 +79,7 @@ class Repository:
         return self._manifests.setdefault(manifest.digest, manifest)
 
     def find_manifest(self, digest: str) -> Manifest | None:
-        """One that may have been deleted."""
+        """Return the manifest of this digest, or None if it has been deleted."""
         return self.manifest(digest) if self.digest_of_tag(digest) else None
 
     def tags(self) -> list[str]:
@@ -102,7 +101,7 @@ class Repository:
         return self.connection.request("GET", "tags/list?n=1", 200, 404).status_code == 200
 
     def known_tags(self) -> set[str]:
-        """The last list, and what this client has put since: so the rows of a run share one list."""
+        """Return the last list of tags with those written since, so that the rows of a run share one list."""
         return self._written.union(self.tags() if self._listed is None else self._listed)
 
     def _pages_of_tags(self, url: str, *, absent: tuple[int, ...]) -> list[list[str]]:
@@ -114,7 +113,7 @@ class Repository:
         return pages
 
     def pages(self, url: str, *, absent: tuple[int, ...]) -> list[bytes]:
-        """None if the first has one of these statuses. A list that breaks off is an error."""
+        """Return the pages of a list, or none if the first has a status in `absent`. An incomplete list is an error."""
         pages: dict[str, bytes] = {}
         while url not in pages:
             response = self.connection.request("GET", url, 200, *(() if pages else absent))
@@ -127,7 +126,7 @@ class Repository:
         raise self.connection.malformed("pages that lead in a circle")
 
     def delete_manifest(self, reference: str) -> None:
-        """By its digest, it takes all its tags with it. By a tag it may too, as on GHCR."""
+        """Delete a manifest by digest, with all its tags, or by tag, which on GHCR takes its other tags too."""
         self.connection.allow_deleting()
         response = self.connection.request("DELETE", f"manifests/{reference}", 202, 200, 204, 404)
         if response.status_code == 404 and self.digest_of_tag(reference):
@@ -152,19 +151,20 @@ class Repository:
             raise
 
     def blob(self, digest: str) -> bytes | None:
-        """A small one. None if it is missing or damaged."""
+        """Return a small blob, or None if it is missing or damaged."""
         content = self.connection.request("GET", f"blobs/{digest}", 200, 404).content
         return content if digest_of(content) == digest else None
 
-    def config_of(self, manifest: Manifest) -> dict[str, Any]:
-        """Empty for anything but one whole image."""
+    def config_blob(self, manifest: Manifest) -> bytes:
         digest = manifest.config_digest
-        if digest and not self._configs.get(digest):
-            self._configs[digest] = config_in(self.blob(digest) or b"")
-        return self._configs[digest] if digest else {}
+        if digest is None:
+            return b""
+        if not self._configs.get(digest):
+            self._configs[digest] = self.blob(digest) or b""
+        return self._configs[digest]
 
     def put_manifest(self, reference: str, manifest: Manifest, *, retry: bool = True) -> bool:
-        """True if it has a subject, and the registry has listed it among that one's referrers."""
+        """Upload a manifest. Return True if the registry has listed it among the referrers of its subject."""
         request = self.connection.request if retry else self.connection.request_once
         headers = {"Content-Type": manifest.media_type}
         response = request("PUT", f"manifests/{reference}", 201, 200, data=manifest.body, headers=headers)
@@ -186,43 +186,31 @@ class Repository:
                 raise
 
     def put_blob(self, data: bytes) -> dict[str, Any]:
-        retrying(lambda: self._finish_upload(self.start_upload(), digest_of(data), data))
-        return {"digest": digest_of(data), "size": len(data)}
+        """Upload a small blob in one request, and return its digest and size."""
+        digest, headers = digest_of(data), {"Content-Type": "application/octet-stream"}
+        options = {"params": {"digest": digest}, "data": data, "headers": headers, "timeout": UPLOAD_TIMEOUT}
+        retrying(lambda: self.connection.request_once("PUT", str(self.start_upload()), 201, **options))
+        return {"digest": digest, "size": len(data)}
 
     def check_push(self) -> None:
-        """Fails now where a push would fail after the build."""
+        """Raise now if a push would be refused after the build."""
         location = retrying(self.start_upload)
         with suppress(RegistryError, Transient):
             self.connection.request_once("DELETE", str(location), 204)
 
     def has_blob(self, digest: str) -> bool:
-        """One try."""
+        """Ask once, without retries, whether the repository has a blob."""
         return self.connection.request_once("HEAD", f"blobs/{digest}", 200, 404).status_code == 200
 
-    def copy_blobs(self, source: "Repository", manifest: Manifest) -> Iterator[int]:
-        """Gives this repository the blobs of an image. Yields each one's size once it is here."""
-        for blob in manifest.blobs:
-            retrying(partial(self.copy_blob, source, **blob))
-            yield blob["size"]
-
-    def copy_contents(self, source: "Repository", manifest: Manifest) -> None:
-        """Give this repository all that a manifest names, so that the manifest can then be put under a tag."""
-        for digest in manifest.platforms.values():
-            if not self.digest_of_tag(digest):
-                child = source.manifest(digest)
-                self.copy_contents(source, child)
-                self.put_manifest(digest, child)
-        for _ in self.copy_blobs(source, manifest):
-            pass
-
-    def copy_blob(self, source: "Repository", digest: str, size: int) -> None:
-        """One try."""
-        if not self.has_blob(digest) and (location := self.start_upload(digest, source)):
-            with source.connection.request_once("GET", f"blobs/{digest}", 200, stream=True) as download:
-                self._finish_upload(location, digest, _Stream(download, size))
+    def read_blob(self, digest: str, start: int = 0) -> Iterator[bytes]:
+        """Make one attempt at a download. The bytes before `start` are dropped, as not all registries serve ranges."""
+        for chunk in self.connection.stream(f"blobs/{digest}"):
+            if start < len(chunk):
+                yield chunk[start:]
+            start = max(start - len(chunk), 0)
 
     def start_upload(self, digest: str = "", source: "Repository | None" = None) -> str | None:
-        """Where to send a blob. None if the registry mounted it instead, from a `source` that has it."""
+        """Return the URL to send a blob to, or None if the registry has mounted it from `source` instead."""
         if source and source.connection.host == self.connection.host:
             self.connection.allow_mounts_from(source.connection)
             query = {"mount": digest, "from": source.connection.path}
@@ -240,22 +228,3 @@ class Repository:
             if location and url.startswith(("http://", "https://")):
                 return url
         raise self.connection.malformed("202 to an upload, and no valid Location to send it to")
-
-    def _finish_upload(self, location: str | None, digest: str, data: "bytes | _Stream") -> None:
-        headers = {"Content-Type": "application/octet-stream"}
-        options = {"params": {"digest": digest}, "data": data, "headers": headers, "timeout": UPLOAD_TIMEOUT}
-        self.connection.request_once("PUT", str(location), 201, **options)
-
-
-@dataclass(frozen=True)
-class _Stream:
-    """A download of known length, which requests sends on without holding it in memory."""
-
-    download: requests.Response
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.download.raw.stream(1 << 20, decode_content=False))

@@ -1,4 +1,4 @@
-"""A tag of torchkiln's own, which has to change even in a registry whose tags are immutable.
+"""Rewrites one of torchkiln's own tags, even in a registry whose tags are immutable.
 
 Where the registry will not move NAME, the next write goes to NAME-2, then to NAME-3. Readers take them all.
 """
@@ -18,12 +18,12 @@ RIVALS = 3  # other runs that may each take the next number first
 
 
 def read_series(repository: Repository, name: str) -> list[Manifest]:
-    """The oldest first."""
+    """Return the manifest of each version of a tag, the oldest first."""
     return [repository.manifest(digest) for digest in _digests(repository, name)]
 
 
 def write_series(repository: Repository, name: str, put: Callable[[str], T]) -> T:
-    """Calls `put` with the last tag, and with the next if that is refused.
+    """Call `put` with the last tag of the series, and with the next tag if that is refused.
 
     No two registries refuse alike, so the sign of an immutable tag is any refusal of one that exists.
     """

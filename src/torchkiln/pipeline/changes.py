@@ -1,4 +1,4 @@
-"""The rows that differ from another commit: those that a pull request touches."""
+"""Finds the rows that differ from another commit, which are those that a pull request touches."""
 
 import tempfile
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ SUBMODULE_MODE = "160000"
 
 
 def changed_rows(file: Path, rows: Sequence[Row], revision: str) -> list[Row]:
-    """Those whose recipe or claims differ. Where that cannot be told, a row counts as changed."""
+    """Return the rows whose recipe or claims differ. A row that cannot be compared counts as changed."""
     folder = file.parent.resolve()
     found = git(folder, "rev-parse", "--show-toplevel")
     if not found:
@@ -41,14 +41,14 @@ def changed_rows(file: Path, rows: Sequence[Row], revision: str) -> list[Row]:
 
 
 def _tool_changed(top: Path, commit: str) -> bool:
-    """Both sides are read by this torchkiln, so a change to it, or to the workflows' pin of it, would not show."""
+    """Return whether torchkiln or the workflows' pin of it has changed, which comparing rows would not show."""
     own = [Path(__file__).resolve().parents[1], shipped("dockerfiles"), shipped("train")]
     paths = [f":(literal){path}" for path in own if path.is_relative_to(top)]
     return bool(git(top, "diff", "--name-only", commit, "--", ".github/actions/torchkiln*", *paths))
 
 
 def _check_out(source: Path, commit: str, target: Path) -> None:
-    """Writes nothing to `source`, and needs no network. What cannot be had stays missing, and so counts as changed."""
+    """Check a commit out without the network or any write to `source`. What is unavailable stays missing."""
     # The same branch, so that {branch} has a value, and the same one.
     branch = git(source, "symbolic-ref", "--short", "HEAD")
     git(target, "init")

@@ -1,4 +1,4 @@
-"""Whether the checkout is the commit that a `{sha}` tag names."""
+"""Finds out whether the checkout is the commit that a `{sha}` tag names."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from torchkiln.row import Row
 
 
 class Checkout:
-    """Made when a run starts: the files may change, and even the commit, before a row's turn comes."""
+    """Remembers the commit from the start of a run, as the files and the commit may change before a row's turn."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -18,7 +18,7 @@ class Checkout:
         self.written: list[str] = []  # by this run, for where there is no git to tell
 
     def changes(self) -> str:
-        """In words. Empty if there are none, or there is no commit to differ from."""
+        """Say how the checkout differs from its commit. The result is empty if it does not, or there is no commit."""
         if not self.commit:
             return ""
         if sha_of(self.root) != self.commit:
@@ -29,7 +29,7 @@ class Checkout:
         return f"{files[0]} is not committed" if files else ""
 
     def sha_tags(self, row: Row) -> list[str]:
-        """Those that name the commit, however the template came by it."""
+        """Return the row's tags that contain the commit's hash."""
         return [tag for tag in row.tags if self.commit and self.commit[:SHORT_SHA] in tag]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from torchkiln.pipeline.inventory import Image, Inventory
+from torchkiln.pipeline.inventory import Candidate, Inventory
 from torchkiln.pipeline.results import Action, Options
 from torchkiln.pipeline.siblings import Sibling, awaiting_text, match_siblings
 from torchkiln.records.holds import Hold
@@ -15,7 +15,7 @@ STALE_LOCK = "its lock is missing or out of date"
 @dataclass(frozen=True)
 class Held:
     hold: Hold
-    image: Image | None  # the one that the row stays on
+    image: Candidate | None  # the one that the row stays on
     unmoved: Sequence[str]  # the tags that a rollback was to move, and that still hold the withdrawn image
 
 
@@ -32,7 +32,7 @@ class Observation:
     stale: str = ""  # why the published image is due for a rebuild, where only `status` has looked at its base
 
     @property
-    def published(self) -> Image | None:
+    def published(self) -> Candidate | None:
         """Return the image under the first tag that has one, and prefer the tags that a run would move."""
         images = [*self.inventory.without(self.fixed_tags).tags.values(), *self.inventory.tags.values()]
         return next(filter(None, images), None)
@@ -42,7 +42,7 @@ class Observation:
 class Plan:
     action: Action
     reason: str
-    image: Image | None = None  # None for a build
+    image: Candidate | None = None  # None for a build
     passed: Pass | None = None
     expired: bool = False  # the build is due to max_age, so the cache will not do
     tags: tuple[str, ...] = ()  # those that are to hold the image
@@ -68,7 +68,7 @@ def decide(seen: Observation, options: Options, *, cpu_suffices: bool) -> Plan:
     return replace(plan, outdated=_why_outdated(plan, seen, movable))
 
 
-def cpu_tested_image(seen: Observation, options: Options) -> Image | None:
+def cpu_tested_image(seen: Observation, options: Options) -> Candidate | None:
     """Return the image on which `cpu_suffices` bears. Without one, nobody need look for a GPU to decide."""
     if options.force or seen.held:
         return None
@@ -115,7 +115,7 @@ def _first_step(inventory: Inventory, options: Options, gate: str, cpu_suffices:
     return Plan("nothing", "up to date", image, passed)
 
 
-def _with_siblings(plan: Plan, image: Image, seen: Observation) -> Plan:
+def _with_siblings(plan: Plan, image: Candidate, seen: Observation) -> Plan:
     """Adjust the plan of a row whose image has passed: whether its tags move depends on its siblings too."""
     found = match_siblings(seen.siblings, image)
     if plan.action == "nothing":
@@ -146,6 +146,6 @@ def _why_outdated(plan: Plan, seen: Observation, movable: Inventory) -> str:
     return ""
 
 
-def _best_tested(inventory: Inventory, gate: str) -> tuple[Image, Pass] | None:
+def _best_tested(inventory: Inventory, gate: str) -> tuple[Candidate, Pass] | None:
     tested = [(image, passed) for image in inventory.current if (passed := image.receipt.best(gate))]
     return max(tested, key=lambda pair: pair[1].is_complete, default=None)

@@ -1,4 +1,4 @@
-"""What differs between two images of a row. Pure."""
+"""Compares two images of a row. It reads nothing itself."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from torchkiln import compat
 from torchkiln.building.labels import WHEELS, inputs_of
 from torchkiln.gate.inspection import Contents
 from torchkiln.lock.file import Move
-from torchkiln.oci.pulling import Remote
+from torchkiln.oci.model import Image
 from torchkiln.records.receipts import Pass
 from torchkiln.sbom.packages import Package
 from torchkiln.wording import count, listed, size_text
@@ -15,7 +15,7 @@ from torchkiln.wording import count, listed, size_text
 
 @dataclass(frozen=True)
 class Described:
-    image: Remote
+    image: Image
     tested: Pass | None
     packages: Sequence[Package] | None  # None without an SBOM
 
@@ -104,24 +104,24 @@ def _package_moves(
     return None if old is None or new is None else _moves(versions(old), versions(new))
 
 
-def _contents(held: Contents) -> dict[str, str | None]:
-    versions = {"torch": held.torch, "CUDA": held.cuda, "cuDNN": held.cudnn, "Python": held.python}
-    return versions | {"nvcc": held.nvcc, "glibc": held.glibc}
+def _contents(contents: Contents) -> dict[str, str | None]:
+    versions = {"torch": contents.torch, "CUDA": contents.cuda, "cuDNN": contents.cudnn, "Python": contents.python}
+    return versions | {"nvcc": contents.nvcc, "glibc": contents.glibc}
 
 
-def _bases(image: Remote) -> Mapping[str, str]:
+def _bases(image: Image) -> Mapping[str, str]:
     origin = inputs_of(image.config.labels)
     return origin.bases if origin else {}
 
 
-def _settings(image: Remote) -> dict[str, str | None]:
+def _settings(image: Image) -> dict[str, str | None]:
     config = image.config
     started = {"entrypoint": " ".join(config.entrypoint), "cmd": " ".join(config.cmd)}
     return {name: value or None for name, value in {"user": config.user, "workdir": config.workdir, **started}.items()}
 
 
-def _download(old: Remote, new: Remote) -> int:
-    """Docker's classic store reuses a layer only if all below it are the same too. Others may take less."""
+def _download(old: Image, new: Image) -> int:
+    """Return the most that a machine with the old image downloads: all from the first layer that differs."""
     if old.manifest.digest == new.manifest.digest:
         return 0
     config, *layers = new.manifest.blobs

@@ -1,324 +1,453 @@
-"""Carries out a row's plan: build, gate, upload, publish."""
+"""Carries out a row's plan: build, gate, upload, publish.
 
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
+`start` gets an image to where its runner can take it, and `finish` gates and publishes it. Both fill in the row's
+result as they go, so that a failure still shows how far the row came.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
-from torchkiln.building.build import build_image
-from torchkiln.building.command import local_name
-from torchkiln.building.labels import STAND_IN, hold_key
-from torchkiln.building.sizes import breakdown
+from torchkiln.building.bases import base_names, inherited_env
+from torchkiln.building.build import Build, build_image, size_report
+from torchkiln.building.compose import Destination
+from torchkiln.building.labels import INPUTS, hold_key
 from torchkiln.building.spec import BuildSpec, build_spec
-from torchkiln.engine.images import read_config, step_sizes
-from torchkiln.engine.transfer import pull
+from torchkiln.engine import images, transfer
+from torchkiln.engine.archives import NotExported, export_for_upload
 from torchkiln.errors import ImageError, KilnError, MachineError, RegistryError
 from torchkiln.gate.gate import run_gate
 from torchkiln.lock.file import current_lock
-from torchkiln.oci.connection import is_loopback
+from torchkiln.lock.for_tests import fetch_test_packages
+from torchkiln.oci.connection import Refused, split_repository
+from torchkiln.oci.copy import Copier, require_allowed
 from torchkiln.oci.image import ImageConfig
-from torchkiln.oci.pulling import Remote, remote_of
+from torchkiln.oci.manifest import Manifest
+from torchkiln.oci.model import Image, Layer, find_image
 from torchkiln.oci.registry import Repository
+from torchkiln.oci.series import write_series
+from torchkiln.oci.store import ContentStore, evict
 from torchkiln.pipeline.decide import Observation, Plan
-from torchkiln.pipeline.inventory import Image, is_same_build
+from torchkiln.pipeline.inventory import Candidate, is_same_build
 from torchkiln.pipeline.observe import holds_on, observe_siblings
 from torchkiln.pipeline.publish import Publication, end_with_users_tag, publish, store_image, store_receipt_and_sbom
 from torchkiln.pipeline.recording import RowImage
-from torchkiln.pipeline.results import Result
-from torchkiln.pipeline.row_context import RowContext
+from torchkiln.pipeline.results import Options, Result
+from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.siblings import Index, awaiting_text, match_siblings
-from torchkiln.pipeline.source_wheels import share_wheels, source_wheels
 from torchkiln.pipeline.tags import Tag, TagMove
-from torchkiln.pipeline.uploads import Uploads, push
-from torchkiln.progress import Step
+from torchkiln.progress import Progress, Step
 from torchkiln.records.holds import find_holds, release_advice
 from torchkiln.records.kinds import WORKING, short
 from torchkiln.records.receipts import save_local_receipt, store_receipt
 from torchkiln.records.sboms import save_listing
 from torchkiln.records.signatures import check_signing, sign
 from torchkiln.records.staging import mark_staged
+from torchkiln.records.store import Records
 from torchkiln.records.tag_history import RowTags
+from torchkiln.retry import is_transient
 from torchkiln.row import Claims, Row
 from torchkiln.runners.base import Gpus, NoGpu, Runner
+from torchkiln.runners.cards import choose
 from torchkiln.runners.table import DEFAULT_RUNNER
+from torchkiln.settings import engine_makes_layers, size_limit
+from torchkiln.source_packages.wheel_cache import WheelSources, compiled_wheels, share_wheels
 from torchkiln.wording import NOT_ON_GPU, size_text
 
 
-class Execution:
-    """`start` gets an image to where its runner can take it. `finish` gates and publishes it.
+@dataclass(frozen=True)
+class Work:
+    """Lists what the steps of one row work with."""
 
-    Both fill in `result` as they go, so that a failure still tells how far the row came.
-    """
+    spec: BuildSpec
+    options: Options
+    gate: str  # the id of the row's gate
+    services: Services
+    records: Records
+    staging: Repository | None
+    store: ContentStore
+    copier: Copier | None  # to the repository that gets the image under its working tag, if the run uploads
+    progress: Progress
 
-    image: Image
+    @property
+    def row(self) -> Row:
+        return self.spec.row
 
-    def __init__(
-        self, context: RowContext, spec: BuildSpec, seen: Observation, plan: Plan, tags: Sequence[Tag], result: Result
-    ) -> None:
-        self.context = context
-        self.row = context.row
-        self.options = context.options
-        self.services = context.services
-        self.progress = context.progress
-        self.records = context.repositories.records
-        self.staging = context.repositories.staging
-        self.spec = spec
-        self.seen = seen
-        self.plan = plan
-        self.tags = [tag for tag in tags if str(tag) in plan.tags]
-        self.result = result
-        self.uploads = Uploads(context, spec)
-        if plan.image:
-            self.image = plan.image
+    def runner(self, name: str = "") -> Runner:
+        """Return the runner of this name, or else the one that gates the row."""
+        return self.services.runner(name or self.options.runner_for(self.row), self.row, self.progress)
 
-    def start(self) -> None:
+
+def open_copier(row: Row, services: Services, records: Records, staging: Repository | None) -> Copier | None:
+    """Return a copier to the repository where the row's image is uploaded first, or None if there is none."""
+    target = staging or next(iter(records.homes), None)
+    if target is None:
+        return None
+    return Copier(target, [*records.sources, *_bases_beside(row, services, target).values()])
+
+
+def start(work: Work, plan: Plan, result: Result) -> Candidate | None:
+    """Build the image if the plan says so. If its runner pulls from a registry, inspect and upload it too."""
+    image = plan.image
+    if plan.action == "nothing":
+        return image
+    # As with `stage`, an image that fails inspection is not worth its upload.
+    inspects_here = work.options.gates_from_registry(work.row) and not plan.passed and not (image and image.remote)
+    _fail_early(work, plan, inspects_here=inspects_here)
+    if image is None:
+        image = _build(work, plan)
+    else:
+        share_wheels(work.spec, work.records, work.progress)
+    if inspects_here:
+        image = _gate(work, work.runner(DEFAULT_RUNNER), image, _config_on_engine(work, image), None, result)
+        image = _uploaded(work, plan, image)
+    return image
+
+
+def finish(
+    work: Work,
+    seen: Observation,
+    plan: Plan,
+    image: Candidate | None,
+    tags: Sequence[Tag],
+    later: Sequence[Row],
+    result: Result,
+) -> None:
+    """Take the image that `start` returned to the run's goal. `later` are the rows whose cache a prune keeps."""
+    options, tags = work.options, [tag for tag in tags if str(tag) in plan.tags]
+    if plan.hold:
+        _sign_published(work, seen, plan)
+        return
+    assert image, "only a row that is on hold can lack an image"
+    is_gated = plan.action in ("build", "retest")
+    if is_gated:
+        image = _test(work, plan, image, result)
+    if options.goal == "stage":
+        image = _stage(work, seen, plan, image)
+    if options.goal == "publish":
+        image = _uploaded(work, plan, image)
+        _publish(work, seen, plan, image, tags, later, result)
+
+    result.digest = image.digest
+    result.image = image.remote.reference if image.remote else work.spec.local_name
+    if tags and not result.awaits:
+        result.image = str(tags[0])
+    if options.prune and image.remote and is_gated:
+        work.runner().prune(image.remote.config)
+    if options.prune and options.uses_engine(work.row):
+        _prune(work, later)
+        if not image.remote:
+            result.image = None
+
+
+def choose_device(work: Work, image: Candidate | None, claims: Claims) -> Gpus | NoGpu:
+    """Return the GPUs to train on, or the reason to use the CPU. `image` is None before the build."""
+    row, options, runner = work.row, work.options, work.runner()
+
+    def image_env() -> Mapping[str, str]:
+        return image.config.env if image else inherited_env(work.services.engine, row, work.services.bases(row))
+
+    return choose(
+        runner.check_requirements(runner.find_gpus(claims, row.gpu), image_env),
+        require_gpu=options.require_gpu,
+        allow_cpu=options.allow_cpu or row.allow_cpu,
+        publishing_to_repository=options.goal == "publish" and not row.embedded,
+    )
+
+
+def claims_for_gate(row: Row) -> Claims:
+    """Return the row's claims with a way to download its tests' packages, as the gate itself knows no index."""
+    claims = row.claims
+    if claims.suite and row.dependencies.test_packages:
+        return replace(claims, suite=replace(claims.suite, fetch_packages=partial(fetch_test_packages, row)))
+    return claims
+
+
+def _fail_early(work: Work, plan: Plan, *, inspects_here: bool) -> None:
+    """Raise for a missing emulator, GPU or login before any time is spent."""
+    row, remote = work.row, plan.image.remote if plan.image else None
+    if plan.action != "retag":
+        work.runner().require_architecture(row.target.architecture)
+    if inspects_here:
+        work.runner(DEFAULT_RUNNER).require_architecture(row.target.architecture)
+    if work.options.trains and row.claims.needs_gpu and not plan.passed:
+        choose_device(work, plan.image, row.claims)
+    if work.staging and not remote:
+        work.staging.check_push()
+    if work.options.goal == "publish":
+        work.records.check_push()
+        check_signing(row, work.records, remote.manifest.digest if remote else None)
+
+
+def _build(work: Work, plan: Plan) -> Candidate:
+    spec, services, progress = work.spec, work.services, work.progress
+    bases = services.bases(work.row)
+    progress.note(f"Building, as {plan.reason}.")
+    for name, base in bases.items():
+        if base.local_only:
+            progress.warn(f"No registry gave {name}, so this engine's own copy is used.")
+    needs_registry = work.options.goal in ("stage", "publish")
+    readable = partial(_repositories_with_wheels, work)
+    sources = WheelSources(services.local, services.base, readable, work.records, needs_registry, progress)
+    with compiled_wheels(spec, sources) as compiled, progress.step("build") as step:
+        destination = _destination(work, {name: base.digest for name, base in bases.items()})
+        build = Build(spec, bases, services.local, work.store, compiled, destination, plan.expired, progress)
+        config = build_image(build, step)
+        services.local.remove_superseded(spec)
+    if work.row.has_lock and (parts := size_report(images.step_sizes(services.engine, config.reference))):
+        progress.note(f"Unpacked: {parts}.")
+    return Candidate(config, local_id=config.reference)
+
+
+def _destination(work: Work, base_digests: Mapping[str, str]) -> Destination | None:
+    """Let wheel layers go to `staging` during the build. Others may contain a password, and await inspection."""
+    copier = work.copier
+    if copier is None or not work.row.has_lock:
+        return None
+
+    def send_early(layer: Layer) -> None:
+        if work.staging:
+            copier.start(work.store, layer.digest, layer.size)
+
+    return Destination(_base_layers(work, copier.target, base_digests), send_early)
+
+
+def _repositories_with_wheels(work: Work) -> list[Repository]:
+    """Return the row's repositories even for a run that publishes nothing, because a wheel there may save it hours."""
+    row = work.row
+    if work.records.published or row.embedded:
+        return list(work.records.sources)
+    with suppress(MachineError):
+        work.services.engine.require_reachable([*row.repositories, *row.records])
+        return list(work.services.records(row).sources)
+    return []
+
+
+def _test(work: Work, plan: Plan, image: Candidate, result: Result) -> Candidate:
+    """Run the row's gate on its own runner, after getting the image to where that runner takes it from."""
+    if plan.action == "retest":
+        work.progress.note(f"Testing the image that exists, as {plan.reason}.")
+    if work.options.gates_from_registry(work.row):
+        image = _uploaded(work, plan, image)
+        config = image.config
+    else:
+        config = _config_on_engine(work, image)
+    device = partial(choose_device, work, image) if work.options.trains else None
+    return _gate(work, work.runner(), image, config, device, result)
+
+
+def _gate(
+    work: Work,
+    runner: Runner,
+    image: Candidate,
+    config: ImageConfig,
+    device: Callable[[Claims], Gpus | NoGpu] | None,
+    result: Result,
+) -> Candidate:
+    """Return the image with its new receipt. Without a `device` this only inspects, and so cannot record a pass."""
+    row, claims = work.row, claims_for_gate(work.row)
+    verdict = run_gate(runner, config, claims, device=device, timeout=row.timeout, progress=work.progress)
+    result.findings, result.trials = verdict.findings, verdict.trials
+    if device or not verdict.passed:
+        receipt = image.receipt.after(verdict, work.gate, claims.needs_gpu, work.options.runner_for(row))
+        image = replace(image, receipt=receipt)
+        for image_id in image.ids:
+            save_listing(image_id, verdict.listing)
+            save_local_receipt(image_id, receipt)
+    if not verdict.passed:
+        if work.options.goal == "publish" and image.remote:
+            _cancel_passes(work, image)
+        raise ImageError(verdict.failure, verdict.hint, output=verdict.output)
+    result.passed = image.receipt.best(work.gate) if device else None
+    return image
+
+
+def _cancel_passes(work: Work, image: Candidate) -> None:
+    for repository in work.records.sources:
         try:
-            self._start()
-        except BaseException:
-            self.uploads.close()
-            raise
+            store_receipt(repository, image.ids[0], image.receipt, only_to_update=True)
+        except RegistryError as error:
+            work.progress.warn(f"The image's earlier passes in {repository.name} are not cancelled. {error.message}")
 
-    def finish(self, later: Sequence[Row]) -> None:
-        """`later` are the rows still to be built, whose cache a prune keeps."""
-        with closing(self.uploads):
-            self._finish(later)
 
-    def _start(self) -> None:
-        if self.plan.action == "nothing":
-            return
-        self._fail_early()
-        if self.plan.action == "build":
-            self._build()
-        else:
-            share_wheels(self.context, self.spec)
-        if self._is_inspected_here:
-            self._run_gate(self._inspector, self._on_engine(), None)
-            self._upload()
-
-    @property
-    def _is_inspected_here(self) -> bool:
-        """Before it goes to its runner. As with `stage`, an image that fails inspection is not worth its upload."""
-        is_uploaded = self.plan.image and self.plan.image.remote
-        return self.context.gates_from_registry and not self.plan.passed and not is_uploaded
-
-    @property
-    def _inspector(self) -> Runner:
-        return self.services.runner(DEFAULT_RUNNER, self.row, self.progress)
-
-    def _finish(self, later: Sequence[Row]) -> None:
-        if self.plan.hold:
-            self._sign_published()
-            return
-        if self.plan.action in ("build", "retest"):
-            self._gate()
-        if self.options.goal == "stage":
-            self._stage()
-        if self.options.goal == "publish":
-            self._publish(later)
-        self._name_the_image()
-        if self.options.prune and self.image.remote and self.plan.action in ("build", "retest"):
-            self.context.runner.prune(self.image.remote.config)
-        if self.options.prune and self.context.uses_engine:
-            self._prune(later)
-
-    def _fail_early(self) -> None:
-        """A missing emulator, GPU or login shows before any time is spent."""
-        if self.plan.action != "retag":
-            self.context.runner.require_architecture(self.row.target.architecture)
-        if self._is_inspected_here:
-            self._inspector.require_architecture(self.row.target.architecture)
-        if self.options.trains and self.row.claims.needs_gpu and not self.plan.passed:
-            self.context.choose_device(self.plan.image, self.row.claims)
-        remote = self.plan.image.remote if self.plan.image else None
-        if self.staging and not remote:
-            self.staging.check_push()
-        if self.options.goal == "publish":
-            self.records.check_push()
-            check_signing(self.row, self.records, remote.manifest.digest if remote else None)
-
-    def _build(self) -> None:
-        bases = self.services.bases(self.row)
-        self.progress.note(f"Building, as {self.plan.reason}.")
-        for name, base in bases.items():
-            if base.local_only:
-                self.progress.warn(f"No registry gave {name}, so this engine's own copy is used.")
-        with source_wheels(self.context, self.spec), self.progress.step("build") as step:
-            config = build_image(
-                self.services.store, self.spec, bases, step, expired=self.plan.expired, to=self.uploads
-            )
-        if self.row.has_lock and (parts := breakdown(step_sizes(self.services.engine, config.reference))):
-            self.progress.note(f"Unpacked: {parts}.")
-        self.image = Image(config, None, config.reference)
-
-    def _gate(self) -> None:
-        if self.plan.action == "retest":
-            self.progress.note(f"Testing the image that exists, as {self.plan.reason}.")
-        config = self._upload().config if self.context.gates_from_registry else self._on_engine()
-        device = partial(self.context.choose_device, self.image) if self.options.trains else None
-        self._run_gate(self.context.runner, config, device)
-
-    def _run_gate(self, runner: Runner, config: ImageConfig, device: Callable[[Claims], Gpus | NoGpu] | None) -> None:
-        """Without a `device` it only inspects, which can fail an image but not pass one."""
-        claims, gate_id = self.row.claims, self.context.gate_id
-        verdict = run_gate(runner, config, claims, device=device, timeout=self.row.timeout, progress=self.progress)
-        self.result.findings, self.result.trials = verdict.findings, verdict.trials
-        if device or not verdict.passed:
-            receipt = self.image.receipt.after(verdict, gate_id, claims.needs_gpu, self.context.runner_name)
-            self.image = replace(self.image, receipt=receipt)
-            for image_id in self.image.ids:
-                save_listing(image_id, verdict.listing)
-                save_local_receipt(image_id, self.image.receipt)
-        if not verdict.passed:
-            self._cancel_passes()
-            raise ImageError(verdict.failure, verdict.hint, output=verdict.output)
-        self.result.passed = self.image.receipt.best(gate_id) if device else None
-
-    def _cancel_passes(self) -> None:
-        if self.options.goal != "publish" or not self.image.remote:
-            return
-        for repository in self.records.sources:
-            try:
-                store_receipt(repository, self.image.ids[0], self.image.receipt, only_to_update=True)
-            except RegistryError as error:
-                self.progress.warn(
-                    f"The image's earlier passes in {repository.name} are not cancelled. {error.message}"
-                )
-
-    def _on_engine(self) -> ImageConfig:
-        return read_config(self.services.engine, self.image.local_id or self._download())
-
-    def _download(self) -> str:
-        remote, store = self._upload(), self.services.store
-        with self.progress.step("pull") as step:
-            store.note_name(self.spec, remote.reference)
-            pull(self.services.engine, remote.reference, step, remote.manifest.size, self.row.platform)
-            step.summary = f"{size_text(remote.manifest.size)} from {remote.repository.name}"
-        found = store.find_id(remote.reference)
-        if found is None or found not in self.image.ids:
+def _config_on_engine(work: Work, image: Candidate) -> ImageConfig:
+    """Return the image as the engine has it, after pulling it if that is needed."""
+    engine, image_id, remote = work.services.engine, image.local_id, image.remote
+    if remote and not image_id:
+        with work.progress.step("pull") as step:
+            work.services.local.note(work.spec, names=[remote.reference])
+            transfer.pull(engine, remote.reference, step, remote.manifest.size, work.row.platform)
+            step.summary = f"{size_text(remote.manifest.size)} from {remote.source.name}"
+        image_id = images.find_id(engine, remote.reference)
+        if image_id not in image.ids:
             raise RegistryError(f"The engine pulled another image than {remote.reference}.", "Run again.")
-        self.image = replace(self.image, local_id=found)
-        return found
+    return images.read_config(engine, str(image_id))
 
-    def _upload(self) -> Remote:
-        """The image in a registry: where it is already, else under its working tag."""
-        if self.image.remote:
-            return self.image.remote
-        repository = self.uploads.repository
-        self._refuse_sandbox_image([repository])
-        with self.progress.step("push") as step:
-            manifest = push(self.uploads, self.image.config, step)
-        remote = remote_of(repository, manifest)
-        if self.staging and self.plan.action != "build":  # the labels of a new image tell the time
-            mark_staged(self.staging, remote)
-        self.image = replace(self.image, remote=remote)
-        return remote
 
-    def _stage(self) -> None:
-        is_published = not self.seen.inventory.behind(self.image) and bool(self.records.published)
-        if not self.image.remote:
-            self._upload()
-        elif self.staging and not is_published:  # it was uploaded before, and awaits its GPU job again
-            mark_staged(self.staging, self.image.remote)
+def _uploaded(work: Work, plan: Plan, image: Candidate) -> Candidate:
+    """Return the image once it is in a registry. If it is in none yet, upload it under its working tag."""
+    if image.remote:
+        return image
+    assert work.copier, "each goal and runner that needs an upload has a repository"
+    repository = work.copier.target
+    require_allowed(image.config, repository)
+    with work.progress.step("push") as step:
+        remote = Image.read(repository, push(work, work.copier, image.config, step))
+    if work.staging and plan.action != "build":  # the labels of a new image give the time
+        mark_staged(work.staging, remote)
+    return replace(image, config=remote.config, remote=remote)
 
-    def _publish(self, later: Sequence[Row]) -> None:
-        passed = self.result.passed
-        assert passed, "only a pass leads here"
-        self._refuse_sandbox_image(self.records.sources)
-        reason = self.plan.reason if self.plan.action == "build" else ""
-        own = RowImage(self.row, self._upload(), self.image.receipt, passed, reason, self.spec)
-        if self.plan.action == "nothing":
-            if self.image.receipt_needs_upload:  # only this machine knew of the pass, or the receipt was damaged
-                self.records.check_privacy()
-                store_receipt_and_sbom(self.records, own, self.progress)
-                end_with_users_tag(self.records, [tag.name for tag in self.tags])
-            self._sign_published()
-            return
-        with self.progress.step("publish") as step:
-            self.uploads.send_to_other_registries(own.image.manifest, step)
-            publication = self._with_siblings(own, later, step) if self.row.siblings else self._alone(own)
-            if publication is None:
-                step.summary = awaiting_text(self.result.awaits)
-                return
-            check_holds = partial(self._require_no_hold, publication.images[1:])
-            self.result.changes = publish(self.records, [publication], "publish", check_holds, step, self.progress)
-            step.summary = ", ".join(map(str, self.tags)) or "no tag"
-            if not passed.is_complete:
-                step.summary += f" ({NOT_ON_GPU})"
 
-    def _alone(self, own: RowImage) -> Publication:
-        is_same, result = partial(is_same_build, self.image), self.result
-        return Publication(TagMove(self.tags, own.image.manifest, is_same, result.moved, result.maybe_moved), [own])
+def push(work: Work, copier: Copier, config: ImageConfig, step: Step) -> Manifest:
+    """Upload the engine's image of this id. The manifest names its config, and so the content of each layer."""
+    repository, key = copier.target, short(work.spec.recipe)
+    try:
+        if engine_makes_layers():
+            raise NotExported("TORCHKILN_LAYERS says so")
+        known = _base_layers(work, repository, json.loads(config.labels[INPUTS])["bases"])
+        image = export_for_upload(work.services.engine, work.store, config.reference, known)
+    except NotExported as reason:
+        work.progress.note(f"The engine pushes the image, as {reason.message}.")
+        by_engine = partial(_push_by_engine, work, config.reference, repository, step)
+        manifest = write_series(repository, WORKING.tag(key), by_engine)
+        step.summary = f"{size_text(manifest.size)} in {repository.name}"
+        return manifest
+    assert config.reference in image.manifest.image_ids, "the store gives an image by its id"
+    evict(size_limit())
+    copier.copy(image, step)
+    WORKING.write(repository, key, image.manifest)
+    step.summary = f"{size_text(image.manifest.size)} in {repository.name}, {size_text(copier.bytes_sent)} of it sent"
+    return repository.manifest(image.manifest.digest)  # as the registry serves it
 
-    def _with_siblings(self, own: RowImage, later: Sequence[Row], step: Step) -> Publication | None:
-        """Store the image where the siblings' runs find it, and then look for theirs. Return None if one is awaited."""
-        result, manifest, key = self.result, own.image.manifest, short(self.spec.recipe)
-        store_image(self.records, own, step, self.progress)
-        for home in self.records.homes:
-            if manifest not in WORKING.read(home, key):
-                WORKING.write(home, key, manifest)
-        forced = [row.id for row in later] if self.options.force else []
-        siblings = observe_siblings(self.row, self.records, require_gpu=self.options.require_gpu)
-        found = match_siblings(siblings, self.image, forced)
-        result.awaits = found.awaited
-        if found.awaited:
-            return None
-        for name in found.not_on_gpu:
-            self.progress.warn(f"The tags also get the image of {name}, which is {NOT_ON_GPU}.")
-        images = [replace(own, spec=None)]  # its SBOM is written, or the warning is given
-        for row in self.row.siblings:
-            image = found.passed[row.id]
-            assert image.remote, "a sibling's image is found in a registry"
-            images.append(RowImage(row, image.remote, image.receipt, image.receipt.last_pass))
-        index = Index({each.row.platform: each.image for each in images})
-        result.index = index.manifest.digest
-        move = TagMove(self.tags, index.manifest, index.may_replace, result.moved, result.maybe_moved)
-        return Publication(move, images)
 
-    def _require_no_hold(self, siblings: Sequence[RowImage]) -> None:
-        """Stop if a rollback has withdrawn these contents while this run was at work."""
-        holds = holds_on(self.spec, self.records, [self.image])
-        holds = [hold for hold in holds if hold not in self.seen.holds_of_others]
-        for each in siblings:
-            found = find_holds(self.records, [hold_key(each.image.config.labels)])
-            holds += [hold for hold in found if hold.is_about(RowTags(each.row))]
-        if holds:
-            message = f"This run moved no tag, as {holds[0].summary} while it was at work."
-            raise RegistryError(message, release_advice(self.row.id))
+def _push_by_engine(work: Work, image_id: str, repository: Repository, step: Step, tag: str) -> Manifest:
+    work.services.local.note(work.spec, names=[f"{repository.name}:{tag}"])
+    try:
+        return transfer.push(work.services.engine, image_id, repository, tag, step)
+    except RegistryError as error:
+        if is_transient(error.message):  # the engine gives the registry's answer only as text
+            raise
+        raise Refused(error.message, error.hint) from error
 
-    def _sign_published(self) -> None:
-        """Sign an image that was published before `sign` was set, and the index that names it."""
-        digest = self.plan.image.digest if self.plan.image else None
-        if self.plan.signs and digest:
-            self.records.check_privacy()
-            for each in (digest, *self.seen.inventory.indexes_of(digest)):
-                sign(self.row, self.records, each, self.progress)
-            end_with_users_tag(self.records, self.row.tag_names)
 
-    def _refuse_sandbox_image(self, repositories: Sequence[Repository]) -> None:
-        if STAND_IN not in self.image.config.labels:
-            return
-        for repository in repositories:
-            if not is_loopback(repository.connection.host):
-                advice = "Build it on a real Docker engine, with --force."
-                raise MachineError(f"An image on the sandbox's stand-in base may not go to {repository.name}.", advice)
+def _bases_beside(row: Row, services: Services, target: Repository) -> dict[str, Repository]:
+    """Return the repository of each base that is in the target's registry, which can then mount its layers."""
+    names = {base: re.sub(r"(:[\w.-]+)?(@.*)?$", "", base) for base in base_names(row)}
+    host = target.connection.host
+    return {base: services.repository(name) for base, name in names.items() if split_repository(name)[0] == host}
 
-    def _name_the_image(self) -> None:
-        remote = self.image.remote
-        self.result.digest = remote.manifest.digest if remote else None
-        if self.tags and not self.result.awaits:
-            self.result.image = str(self.tags[0])
-        elif remote:
-            self.result.image = remote.reference
+
+def _base_layers(work: Work, target: Repository, digests: Mapping[str, str]) -> dict[str, Layer]:
+    """Return the gzip layers of those bases, by their diff ids. They need no export and no upload."""
+    layers: dict[str, Layer] = {}
+    for name, repository in _bases_beside(work.row, work.services, target).items():
+        with suppress(RegistryError):
+            found = find_image([repository], digests[name]) if name in digests else None
+            if base := found and found.for_platform(work.row.platform):
+                layers |= {layer.diff_id: layer for layer in base.layers if not layer.media_type}
+    return layers
+
+
+def _stage(work: Work, seen: Observation, plan: Plan, image: Candidate) -> Candidate:
+    is_published = not seen.inventory.behind(image) and bool(work.records.published)
+    if image.remote and work.staging and not is_published:  # it was uploaded before, and awaits its GPU job again
+        mark_staged(work.staging, image.remote)
+    return _uploaded(work, plan, image)
+
+
+def _publish(
+    work: Work,
+    seen: Observation,
+    plan: Plan,
+    image: Candidate,
+    tags: Sequence[Tag],
+    later: Sequence[Row],
+    result: Result,
+) -> None:
+    records, progress, passed = work.records, work.progress, result.passed
+    assert passed and image.remote, "only an uploaded image that has passed is published"
+    reason = plan.reason if plan.action == "build" else ""
+    own = RowImage(work.row, image.remote, image.receipt, passed, reason, work.spec)
+    if plan.action == "nothing":
+        if image.receipt_needs_upload:  # only this machine knew of the pass, or the receipt was damaged
+            records.check_privacy()
+            store_receipt_and_sbom(records, own, progress)
+            end_with_users_tag(records, [tag.name for tag in tags])
+        _sign_published(work, seen, plan)
+        return
+    with progress.step("publish") as step:
+        own = replace(own, local_copies=[work.store])
+        if work.row.siblings:
+            publication = _with_siblings(work, image, own, tags, later, result, step)
         else:
-            self.result.image = local_name(self.spec)
+            move = TagMove(tags, own.image.manifest, partial(is_same_build, image), result.moved, result.maybe_moved)
+            publication = Publication(move, [own])
+        if publication is None:
+            step.summary = awaiting_text(result.awaits)
+            return
+        check_holds = partial(_require_no_hold, work, seen, image, publication.images[1:])
+        result.changes = publish(records, [publication], "publish", check_holds, step, progress)
+        step.summary = ", ".join(map(str, tags)) or "no tag"
+        if not passed.is_complete:
+            step.summary += f" ({NOT_ON_GPU})"
 
-    def _prune(self, later: Sequence[Row]) -> None:
-        later_specs = []
-        for row in later:
-            with suppress(KilnError):  # that row will report it
-                later_specs.append(build_spec(row, current_lock(row)))
-        with self.progress.step("prune") as step:
-            self.services.store.prune(self.spec, later_specs)
-            step.summary = "freed the image, and the cache that no later row needs"
-        if not self.image.remote:
-            self.result.image = None
+
+def _with_siblings(
+    work: Work, image: Candidate, own: RowImage, tags: Sequence[Tag], later: Sequence[Row], result: Result, step: Step
+) -> Publication | None:
+    """Store the image where the siblings' runs find it, and then look for theirs. Return None if one is awaited."""
+    manifest, key = own.image.manifest, short(work.spec.recipe)
+    store_image(work.records, own, step, work.progress)
+    for home in work.records.homes:
+        if manifest not in WORKING.read(home, key):
+            WORKING.write(home, key, manifest)
+    forced = [row.id for row in later] if work.options.force else []
+    siblings = observe_siblings(work.row, work.records, require_gpu=work.options.require_gpu)
+    found = match_siblings(siblings, image, forced)
+    result.awaits = found.awaited
+    if found.awaited:
+        return None
+    for name in found.not_on_gpu:
+        work.progress.warn(f"The tags also get the image of {name}, which is {NOT_ON_GPU}.")
+    row_images = [replace(own, spec=None)]  # its SBOM is written, or the warning is given
+    for row in work.row.siblings:
+        sibling = found.passed[row.id]
+        assert sibling.remote, "a sibling's image is found in a registry"
+        row_images.append(RowImage(row, sibling.remote, sibling.receipt, sibling.receipt.last_pass))
+    index = Index({each.row.platform: each.image for each in row_images})
+    result.index = index.manifest.digest
+    return Publication(TagMove(tags, index.manifest, index.may_replace, result.moved, result.maybe_moved), row_images)
+
+
+def _require_no_hold(work: Work, seen: Observation, image: Candidate, siblings: Sequence[RowImage]) -> None:
+    """Stop if a rollback has withdrawn these contents during this run."""
+    holds = [hold for hold in holds_on(work.spec, work.records, [image]) if hold not in seen.holds_of_others]
+    for each in siblings:
+        found = find_holds(work.records, [hold_key(each.image.config.labels)])
+        holds += [hold for hold in found if hold.is_about(RowTags(each.row))]
+    if holds:
+        message = f"This run moved no tag, as {holds[0].summary} while it was at work."
+        raise RegistryError(message, release_advice(work.row.id))
+
+
+def _sign_published(work: Work, seen: Observation, plan: Plan) -> None:
+    """Sign an image that was published before `sign` was set, and the index that names it."""
+    digest = plan.image.digest if plan.image else None
+    if plan.signs and digest:
+        work.records.check_privacy()
+        for each in (digest, *seen.inventory.indexes_of(digest)):
+            sign(work.row, work.records, each, work.progress)
+        end_with_users_tag(work.records, work.row.tag_names)
+
+
+def _prune(work: Work, later: Sequence[Row]) -> None:
+    later_specs = []
+    for row in later:
+        with suppress(KilnError):  # that row will report it
+            later_specs.append(build_spec(row, current_lock(row)))
+    with work.progress.step("prune") as step:
+        work.services.local.prune(work.spec, later_specs)
+        step.summary = "freed the image, and the cache that no later row needs"

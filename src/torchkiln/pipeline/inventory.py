@@ -1,16 +1,16 @@
-"""What exists already for a row: under its tags, under its working tag, and on the engine."""
+"""Finds the images that a row has already: under its tags, under its working tag, and on the engine."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from torchkiln.building.command import local_name
 from torchkiln.building.labels import Staleness, built_at, same_inputs, staleness
+from torchkiln.building.local_images import LocalImages
 from torchkiln.building.spec import BuildSpec
-from torchkiln.building.store import Store
+from torchkiln.engine.images import find_config, find_id
 from torchkiln.oci.image import ImageConfig
 from torchkiln.oci.manifest import Manifest
-from torchkiln.oci.pulling import Remote, platform_image, remote_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
 from torchkiln.records.kinds import WORKING, short
@@ -19,11 +19,11 @@ from torchkiln.records.store import Records
 
 
 @dataclass(frozen=True)
-class Image:
-    """One image, which is in a registry, on the engine, or both."""
+class Candidate:
+    """Pairs an image that the row could publish with its receipt. It is in a registry, on the engine, or both."""
 
     config: ImageConfig = field(repr=False)
-    remote: Remote | None = None
+    remote: Image | None = None
     local_id: str | None = None
     receipt: Receipt = field(default_factory=Receipt)
     receipt_needs_upload: bool = False  # some repository's receipt lacks part of this one
@@ -39,8 +39,8 @@ class Image:
 
 @dataclass(frozen=True)
 class Inventory:
-    tags: Mapping[str, Image | None]  # what each of the row's tags holds for its platform
-    current: Sequence[Image]  # those that are up to date, the best first
+    tags: Mapping[str, Candidate | None]  # what each of the row's tags holds for its platform
+    current: Sequence[Candidate]  # those that are up to date, the best first
     stale: Staleness  # why to build, if there is none
     has_registry: bool = True  # not where the embedded one was never started
     for_other_platforms: Collection[str] = ()  # tags that hold more or fewer than the row's and its siblings'
@@ -50,29 +50,29 @@ class Inventory:
         return [index for index, own in self.indexes.items() if own == digest]
 
     def without(self, tags: Collection[str]) -> "Inventory":
-        """Leaves out those of these tags that exist, so that they stay where they are."""
+        """Leave out those of these tags that exist, so that they stay where they are."""
         existing = {tag for tag in tags if self.tags.get(tag) or tag in self.for_other_platforms}
-        return replace(self, tags={tag: held for tag, held in self.tags.items() if tag not in existing})
+        return replace(self, tags={tag: tagged for tag, tagged in self.tags.items() if tag not in existing})
 
-    def behind(self, image: Image) -> list[str]:
-        """The tags that do not hold this image, or hold it beside the wrong platforms."""
-        holding = {tag for tag, held in self.tags.items() if held and held.ids == image.ids}
+    def behind(self, image: Candidate) -> list[str]:
+        """Return the tags that do not point to this image, or do so in an index with the wrong platforms."""
+        holding = {tag for tag, tagged in self.tags.items() if tagged and tagged.ids == image.ids}
         return [tag for tag in self.tags if tag not in holding or tag in self.for_other_platforms]
 
 
-def is_same_build(image: Image, repository: Repository, digest: str) -> bool:
-    """Whether the image of that digest was built from the same recipe, on the same bases."""
-    return same_inputs(image.config.labels, remote_of(repository, repository.manifest(digest)).config.labels)
+def is_same_build(image: Candidate, repository: Repository, digest: str) -> bool:
+    """Return whether the image of that digest was built from the same recipe, on the same bases."""
+    return same_inputs(image.config.labels, Image.read(repository, repository.manifest(digest)).config.labels)
 
 
-def image_in_registry(remote: Remote, records: Records, store: Store | None, progress: Progress) -> Image:
+def image_in_registry(remote: Image, records: Records, local: LocalImages | None, progress: Progress) -> Candidate:
     manifest = remote.manifest
     # Receipts in staging do not count: more people may write there.
     stored = {source: _receipt_in(source, manifest, progress) for source in records.sources}
     receipts = [merged(stored[source] for source in records.sources_of(each)) for each in records.published]
     receipt = merged([*receipts, *map(local_receipt, manifest.image_ids)])
-    local_id = next(filter(None, map(store.find_id, manifest.image_ids)), None) if store else None
-    return Image(remote.config, remote, local_id, receipt, any(each.passes != receipt.passes for each in receipts))
+    local_id = next((each for each in manifest.image_ids if local and find_id(local.engine, each)), None)
+    return Candidate(remote.config, remote, local_id, receipt, any(each.passes != receipt.passes for each in receipts))
 
 
 def take_inventory(
@@ -80,37 +80,39 @@ def take_inventory(
     bases: Mapping[str, str] | None,
     records: Records,
     staging: Repository | None,
-    store: Store | None,
+    local: LocalImages | None,
     progress: Progress,
 ) -> Inventory:
     """Find the row's images. Without `bases`, one is up to date by its recipe alone, and only the newest counts."""
-    images: dict[str, Image] = {}
+    images: dict[str, Candidate] = {}
 
-    def look(remote: Remote) -> Image:
+    def look(remote: Image) -> Candidate:
         if remote.manifest.digest not in images:
-            images[remote.manifest.digest] = image_in_registry(remote, records, store, progress)
+            images[remote.manifest.digest] = image_in_registry(remote, records, local, progress)
         return images[remote.manifest.digest]
 
     row = spec.row
     indexed = {row.platform, *(sibling.platform for sibling in row.siblings)} if row.siblings else set()
     tags, for_other_platforms, indexes = {}, set(), {}
     for where, name in product(records.published, row.tag_names):
-        tag, held = f"{where.name}:{name}", where.tagged(name)
-        own = platform_image(where, held, row.platform) if held else None
+        tag, tagged = f"{where.name}:{name}", where.tagged(name)
+        own = Image.read(where, tagged).for_platform(row.platform) if tagged else None
         tags[tag] = look(own) if own else None
-        if held and (own is None or held.platforms.keys() != indexed):
+        if tagged and (own is None or tagged.platforms.keys() != indexed):
             for_other_platforms.add(tag)
-        elif held and own and row.siblings:
-            indexes[held.digest] = own.manifest.digest
+        elif tagged and own and row.siblings:
+            indexes[tagged.digest] = own.manifest.digest
     for where in filter(None, [staging, *records.sources]):
         for manifest in reversed(WORKING.read(where, short(spec.recipe))):
             if manifest.digest not in images:
-                look(remote_of(where, manifest))
-    if store:
-        for config in filter(None, map(store.find_config, [local_name(spec), *store.earlier(spec)])):
+                look(Image.read(where, manifest))
+    if local:
+        for config in filter(
+            None, (find_config(local.engine, name) for name in [spec.local_name, *local.earlier(spec)])
+        ):
             image_id = config.reference
             if not any(image_id in image.ids for image in images.values()):
-                images[image_id] = Image(config, None, image_id, local_receipt(image_id))
+                images[image_id] = Candidate(config, None, image_id, local_receipt(image_id))
 
     judged = [(image, staleness(image.config.labels, spec, bases)) for image in images.values()]
     current = [image for image, stale in judged if stale is None]

@@ -7,15 +7,15 @@ from datetime import datetime, timezone
 from torchkiln.building.choices import choices_of
 from torchkiln.building.labels import hold_key
 from torchkiln.building.legacy_recipe import legacy_recipe
+from torchkiln.building.local_images import LocalImages
 from torchkiln.building.spec import BuildSpec, build_spec
-from torchkiln.building.store import Store
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock
 from torchkiln.matrix.suite import with_test_pins
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.decide import Held, Observation
-from torchkiln.pipeline.inventory import Image, Inventory, image_in_registry, take_inventory
+from torchkiln.pipeline.inventory import Candidate, Inventory, image_in_registry, take_inventory
 from torchkiln.pipeline.results import Options
 from torchkiln.pipeline.siblings import Sibling, Wanted
 from torchkiln.progress import Progress
@@ -35,14 +35,14 @@ def observe(
     bases: Mapping[str, str] | None,
     records: Records,
     staging: Repository | None,
-    store: Store | None,
+    local: LocalImages | None,
     fixed_tags: Collection[str],
     progress: Progress,
     is_thorough: bool = False,
 ) -> Observation:
     """Look at the registries and the engine. `is_thorough` looks for every hold even if no tag could move."""
     row = spec.row
-    inventory = take_inventory(spec, bases, records, staging, store, progress)
+    inventory = take_inventory(spec, bases, records, staging, local, progress)
     is_settled = len(inventory.current) == 1 and not inventory.behind(inventory.current[0])
     if is_settled and not (options.force or is_thorough):  # the usual case, in which one request is enough
         holds = find_holds(records, [hold_key(inventory.current[0].config.labels)])
@@ -61,7 +61,7 @@ def observe(
     return replace(seen, unsigned=unsigned, siblings=siblings, placed=placed)
 
 
-def holds_on(spec: BuildSpec, records: Records, images: Iterable[Image]) -> list[Hold]:
+def holds_on(spec: BuildSpec, records: Records, images: Iterable[Candidate]) -> list[Hold]:
     """Return the holds on what the checkout would build, and on these images of it, whichever row they came from."""
     if not records.published:
         return []
@@ -101,7 +101,7 @@ def _applying(holds: list[Hold], row: Row, inventory: Inventory) -> list[Hold]:
     return [hold for hold in holds if hold.is_about(row_tags) or not is_published(hold)]
 
 
-def _is_held_by(hold: Hold, image: Image) -> bool:
+def _is_held_by(hold: Hold, image: Candidate) -> bool:
     return short(hold_key(image.config.labels)) == hold.subject
 
 
@@ -133,5 +133,5 @@ def _placed(spec: BuildSpec, records: Records) -> set[str]:
     return set.intersection(*found)
 
 
-def _digests(images: Iterable[Image | None]) -> set[str]:
+def _digests(images: Iterable[Candidate | None]) -> set[str]:
     return {image.digest for image in images if image and image.digest}

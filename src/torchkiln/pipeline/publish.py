@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import RegistryError
 from torchkiln.lock.file import Pin
-from torchkiln.oci.pulling import Remote
+from torchkiln.oci.copy import copy_image
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.differences import Difference
 from torchkiln.pipeline.recording import Recording, RowImage
@@ -50,8 +50,8 @@ def publish(
     before_move()
     recording = Recording(records, progress)
     # Every tag is checked before any entry is written, so that a run that has been overtaken leaves none.
-    held = [publication.move.check() for publication in publications]
-    for publication, digests in zip(publications, held, strict=True):
+    current = [publication.move.check() for publication in publications]
+    for publication, digests in zip(publications, current, strict=True):
         recording.add(event, publication.images, publication.move.manifest, digests, publication.fixed_tags)
     for publication in publications:
         if not _is_kept(records, publication):  # a `gc` has deleted it meanwhile; any later one will see the entry
@@ -69,9 +69,8 @@ def store_image(records: Records, each: RowImage, step: Step, progress: Progress
     """Give every repository the image and all that goes with it, so that each tag can then move in one request."""
     image, manifest = each.image, each.image.manifest
     for repository in records.sources:
-        if repository is not image.repository:
-            for done in accumulate(repository.copy_blobs(image.repository, manifest)):
-                step.advance(done, manifest.size)
+        if repository is not image.source:
+            copy_image(image, repository, step, [*each.local_copies, *records.sources])
     _put_everywhere(records, image)
     store_receipt_and_sbom(records, each, progress)
     _sign(records, each, manifest.digest, progress, is_earlier)
@@ -108,11 +107,11 @@ def _store(records: Records, publication: Publication, *, is_earlier: bool, step
         store_image(records, each, step, progress, is_earlier=is_earlier)
     if (index := publication.move.manifest).platforms:
         first = publication.images[0]
-        _put_everywhere(records, Remote(first.image.repository, index, first.image.config))
+        _put_everywhere(records, Image(first.image.source, index))
         _sign(records, first, index.digest, progress, is_earlier)
 
 
-def _put_everywhere(records: Records, image: Remote) -> None:
+def _put_everywhere(records: Records, image: Image) -> None:
     records.keep_image(image)
     if records.is_separate:  # with no tag: an index, an SBOM and a signature each need the manifest beside them
         for repository in records.published:

@@ -8,7 +8,7 @@ from torchkiln.building.labels import inputs_of, why_built
 from torchkiln.building.spec import BuildSpec
 from torchkiln.errors import RegistryError
 from torchkiln.oci.manifest import Manifest
-from torchkiln.oci.pulling import Remote, platform_image
+from torchkiln.oci.model import BlobSource, Image
 from torchkiln.pipeline.differences import Described, Difference, compare
 from torchkiln.progress import Progress
 from torchkiln.records.entries import Entry, after, entry_for
@@ -19,7 +19,7 @@ from torchkiln.records.tag_history import RowTags, confirmed
 from torchkiln.row import Row
 from torchkiln.sbom.packages import packages_in
 
-HeldDigests = Mapping[str, Collection[str]]  # by the name of a tag, what it holds in the published repositories
+TagDigests = Mapping[str, Collection[str]]  # by the name of a tag, what it holds in the published repositories
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,12 @@ class RowImage:
     """Pairs a row with an image that has passed its gate."""
 
     row: Row
-    image: Remote
+    image: Image
     receipt: Receipt
     passed: Pass | None
     reason: str = ""  # for history; if it is empty, the labels tell why the image was built
     spec: BuildSpec | None = None  # where this run can write the SBOM
+    local_copies: Sequence[BlobSource] = ()  # places that may have the image's blobs, and are quicker to read
 
 
 class Recording:
@@ -40,7 +41,7 @@ class Recording:
     def __init__(self, records: Records, progress: Progress) -> None:
         self.records = records
         self.progress = progress
-        self._replaced: list[tuple[RowImage, Remote, Entry]] = []
+        self._replaced: list[tuple[RowImage, Image, Entry]] = []
         try:
             self.entries, self.is_readable = records.entries(), True
         except RegistryError as error:  # a login or a registry may push, and not list
@@ -48,15 +49,15 @@ class Recording:
             self.entries, self.is_readable = [], False
 
     def add(
-        self, event: str, images: Sequence[RowImage], manifest: Manifest, held: HeldDigests, fixed_tags: Sequence[str]
+        self, event: str, images: Sequence[RowImage], manifest: Manifest, current: TagDigests, fixed_tags: Sequence[str]
     ) -> None:
         index = manifest.digest if manifest.platforms else None
         try:
-            for each in images if held or fixed_tags else ():
+            for each in images if current or fixed_tags else ():
                 if self.is_readable:
-                    self._adopt_replaced(each.row, held, manifest.digest)
-                entry = entry_for(each.row.id, each.image, each.passed, [*held, *fixed_tags], index)
-                replaced = {name: tuple(sorted(digests)) for name, digests in held.items()}
+                    self._adopt_replaced(each.row, current, manifest.digest)
+                entry = entry_for(each.row.id, each.image, each.passed, [*current, *fixed_tags], index)
+                replaced = {name: tuple(sorted(digests)) for name, digests in current.items()}
                 self._add(each, entry.model_copy(update={"event": event, "replaced": replaced}))
         except RegistryError as error:
             self.progress.warn(f"The row's history may lack this image until the next one. {error.message}")
@@ -89,16 +90,16 @@ class Recording:
         at = after(self.entries, datetime.now(timezone.utc))
         self._write(entry.model_copy(update={"at": at, "reason": reason or entry.reason}))
 
-    def _adopt_replaced(self, row: Row, held: HeldDigests, new: str) -> None:
+    def _adopt_replaced(self, row: Row, current: TagDigests, new: str) -> None:
         """Record an image that an earlier release published, or that was tagged by hand, before it loses its tags."""
-        if not self._unrecorded(row, held, new):
+        if not self._unrecorded(row, current, new):
             return
         for source in self.records.sources:  # another run may have recorded it since this one listed the tags
             source.tags()
         self.entries = self.records.entries()
-        for digest, names in self._unrecorded(row, held, new).items():
+        for digest, names in self._unrecorded(row, current, new).items():
             tagged = self.records.find_image(digest)
-            image = tagged and platform_image(tagged.repository, tagged.manifest, row.platform)
+            image = tagged and tagged.for_platform(row.platform)
             if tagged and image and inputs_of(image.config.labels):
                 passed = stored_receipt(self.records.sources, image.manifest).last_pass
                 entry = entry_for(row.id, image, passed, names, digest if tagged.manifest.platforms else None)
@@ -106,12 +107,12 @@ class Recording:
                 keep_images(self.records, entry)
                 self._write(entry.model_copy(update={"at": after(of_tags, entry.at)}))
 
-    def _unrecorded(self, row: Row, held: HeldDigests, new: str) -> dict[str, list[str]]:
+    def _unrecorded(self, row: Row, current: TagDigests, new: str) -> dict[str, list[str]]:
         """Return the names of the tags that hold each digest without an entry that says so."""
         own = [entry for entry in self.entries if entry.is_for(row.platform)]
         recorded = {(tag, entry.tagged_digest) for entry in own for tag in entry.tags}
         names: dict[str, list[str]] = {}
-        for name, digests in held.items():
+        for name, digests in current.items():
             for digest in digests:
                 if digest != new and (name, digest) not in recorded:
                     names.setdefault(digest, []).append(name)
@@ -129,7 +130,7 @@ def keep_images(records: Records, entry: Entry) -> None:
             records.keep_image(image)
 
 
-def describe(records: Records, image: Remote, tested: Pass | None) -> Described:
+def describe(records: Records, image: Image, tested: Pass | None) -> Described:
     sbom = fetch_sbom(records, image.manifest.digest)
     return Described(image, tested, packages_in(sbom) if sbom else None)
 

@@ -1,4 +1,4 @@
-"""What a run is asked to do, and what became of each row."""
+"""Defines what a run is asked to do, and the result of each row."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from torchkiln.progress import Progress
 from torchkiln.records.holds import Hold
 from torchkiln.records.receipts import Pass
 from torchkiln.row import Row
-from torchkiln.runners.table import RUNNERS
+from torchkiln.runners.table import DEFAULT_RUNNER, RUNNERS
 
 # How far a run takes its rows. "inspect" and "test" stop short of any registry.
 Goal = Literal["inspect", "test", "stage", "publish"]
@@ -36,10 +36,23 @@ class Options:
     def trains(self) -> bool:
         return self.goal in ("test", "publish")
 
+    def runner_for(self, row: Row) -> str:
+        """Return the name of the runner that gates the row. A run that only inspects needs no special one."""
+        return row.runner if self.trains else DEFAULT_RUNNER
+
+    def gates_from_registry(self, row: Row) -> bool:
+        return RUNNERS[self.runner_for(row)].image_from == "registry"
+
+    def gates_in_parallel(self, row: Row) -> bool:
+        return RUNNERS[self.runner_for(row)].has_scheduler
+
+    def uses_engine(self, row: Row) -> bool:
+        return not (self.gates_from_registry(row) and self.no_build)
+
 
 @dataclass
 class Result:
-    """Filled in as the row goes, so that a failure still tells how far it came."""
+    """Says what became of a row. It is filled in as the row goes, so that a failure shows how far it came."""
 
     row: Row
     action: Action | None = None
@@ -56,18 +69,18 @@ class Result:
     error: KilnError | None = None
     seconds: float = 0
     hold: Hold | None = None  # why nothing was done
-    # From the images that the tags held before, by the row's id: they may have moved for its siblings too.
+    # From the images that the tags had before, by the row's id: they may have moved for its siblings too.
     changes: dict[str, Difference] = field(default_factory=dict)
 
 
 class Reporter:
-    """Hears of each row. This one stays silent."""
+    """Receives the start and the end of each row. This base class prints nothing."""
 
     def begin(self, row: Row, *, side_by_side: bool) -> Progress:
         return Progress()
 
     def end(self, result: Result, progress: Progress) -> None:
-        """The row is over, well or badly."""
+        """Report that a row has finished or failed."""
 
 
 def check_options(rows: Sequence[Row], options: Options) -> None:
@@ -76,8 +89,7 @@ def check_options(rows: Sequence[Row], options: Options) -> None:
     if options.runner and options.runner not in RUNNERS:
         raise ConfigError(f"--runner is {options.runner!r}.", f"Give one of: {', '.join(RUNNERS)}.")
     for row in rows:
-        pulls_its_image = options.trains and RUNNERS[row.runner].image_from == "registry"
-        if (options.goal == "stage" or pulls_its_image) and not row.staging:
+        if (options.goal == "stage" or options.gates_from_registry(row)) and not row.staging:
             raise ConfigError(
                 f"{row.id} needs a repository for images that await the GPU.",
                 'Set staging = "registry.example.com/team/pytorch-staging", or TORCHKILN_STAGING.',

@@ -1,179 +1,185 @@
 """Takes each row through lock, plan and execution, and keeps one row's failure from the others."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
-from filelock import Timeout
-
-from torchkiln.building.build import remove_dead_folders
-from torchkiln.building.command import local_name
-from torchkiln.building.image_locks import turn
+from torchkiln.building.builder import remove_dead_folders
 from torchkiln.building.spec import BuildSpec, build_spec
 from torchkiln.engine.leftovers import remove_leftovers
 from torchkiln.errors import ImageError, KilnError, MachineError, as_kiln_error, file_errors
+from torchkiln.gate.identity import gate_id
 from torchkiln.lock.audit import audited_lock
 from torchkiln.lock.file import current_lock, missing_lock
 from torchkiln.lock.resolve import write_lock
-from torchkiln.pipeline.checkout import checkouts_of
+from torchkiln.matrix.suite import with_test_pins
+from torchkiln.oci.store import ContentStore, locked
+from torchkiln.pipeline import execute
+from torchkiln.pipeline.checkout import Checkout, checkouts_of
 from torchkiln.pipeline.decide import STALE_LOCK, Observation, Plan, cpu_tested_image, decide
-from torchkiln.pipeline.execute import Execution
+from torchkiln.pipeline.execute import Work
 from torchkiln.pipeline.observe import observe
 from torchkiln.pipeline.results import Options, Reporter, Result, check_options
-from torchkiln.pipeline.row_context import RowContext
 from torchkiln.pipeline.services import Services
 from torchkiln.pipeline.tags import Tag, read_tags
+from torchkiln.progress import Progress
 from torchkiln.records.migration import copy_old_records
 from torchkiln.row import Row
 from torchkiln.runners.base import NoGpu
 
-SIDE_BY_SIDE = 16
+PARALLEL_GATES = 16
+
+# The rest of a row's work, after its build. It gets the rows that are still to come, and may run in a thread.
+Finish = Callable[[Sequence[Row]], None]
 
 
 def run(
     rows: Sequence[Row], options: Options, reporter: Reporter | None = None, *, later: Sequence[Row] = ()
 ) -> list[Result]:
-    """Takes each row to the goal. A row that fails does not stop the others.
+    """Take each row to the goal. A row that fails does not stop the others.
 
     `later` are rows that another run will build, whose cache `prune` keeps.
     """
     rows = [replace(row, runner=options.runner or row.runner) for row in rows]
     check_options(rows, options)
+    results, reporter = [Result(row) for row in rows], reporter or Reporter()
     with closing(Services(writing=not options.dry_run)) as services, file_errors():
         checkouts = checkouts_of(rows)
-        contexts = [RowContext(row, options, services, checkouts[row.root]) for row in rows]
-        if any(context.uses_engine for context in contexts):
+        if any(map(options.uses_engine, rows)):
             engine = services.engine  # a dry run, too, stops here if there is none
             if not options.dry_run:
                 remove_leftovers(engine)
                 remove_dead_folders()
-        runs = [_RowRun(context, reporter or Reporter()) for context in contexts]
-        for each in runs:  # now, as a row may wait for hours, while another run publishes a later commit
-            each.look_at_tags()
+        # Tags are read now, because a row may wait for hours while another run publishes a later commit.
+        waiting = [(result, _tags_at_start(result.row, options, services)) for result in results]
         # Rows whose base is gone come first, so that nobody waits through a build to hear of it.
-        waiting = sorted(runs, key=lambda each: each.has_its_bases())
+        waiting.sort(key=lambda each: _has_its_bases(each[0].row, options, services))
         gates: list[Future[None]] = []
-        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool, closing(services):  # closing first ends the threads' gates
+        with ThreadPoolExecutor(PARALLEL_GATES) as pool, closing(services):  # closing first ends the threads' gates
             while waiting:
-                each = waiting.pop(0)
-                to_come = [*(other.context.row for other in waiting), *later]
-                each.start()
-                if each.context.gates_side_by_side:
-                    gates.append(pool.submit(each.finish, to_come))
+                result, tags = waiting.pop(0)
+                row, to_come = result.row, [*(other.row for other, _ in waiting), *later]
+                progress = reporter.begin(row, side_by_side=options.gates_in_parallel(row))
+                with ExitStack() as resources:
+                    finish = None
+                    with _recording(result):
+                        finish = _start_row(result, tags, options, services, checkouts[row.root], progress, resources)
+                    rest = partial(_finish_row, result, finish, to_come, resources.pop_all(), reporter, progress)
+                if options.gates_in_parallel(row):
+                    gates.append(pool.submit(rest))
                 else:
-                    each.finish(to_come)
+                    rest()
             for gate in gates:
                 gate.result()
-    return _with_indexes([each.result for each in runs])
+    return _with_indexes(results)
 
 
-def _with_indexes(results: list[Result]) -> list[Result]:
-    """A row that awaited a sibling has its tags after all, if that came later in this run and moved them."""
-    changes = {name: difference for result in results for name, difference in result.changes.items()}
-    indexes = {result.row.id: result.index for result in results if result.index and not result.error}
-    for result in results:
-        if result.awaits and not result.error and result.awaits.keys() <= indexes.keys():
-            result.index, result.awaits = indexes[next(iter(result.awaits))], {}
-            result.image = result.row.tags[0]
-            result.changes = {name: changes[name] for name in changes.keys() & {result.row.id}}
-    return results
+def _tags_at_start(row: Row, options: Options, services: Services) -> list[Tag] | KilnError:
+    """Return the row's tags as they are now, or the error to raise when the row's turn comes."""
+    if options.goal != "publish" or options.dry_run:
+        return []
+    try:
+        with file_errors():
+            records, _ = services.repositories(row, options)
+            return read_tags(records.published, row.tag_names)
+    except KilnError as error:
+        return error
 
 
-class _RowRun:
-    """`start` runs for one row at a time. `finish` may run in a thread."""
-
-    def __init__(self, context: RowContext, reporter: Reporter) -> None:
-        self.context = context
-        self.result = Result(context.row)
-        self._reporter = reporter
-        self._tags: list[Tag] = []
-        self._registry_error: KilnError | None = None
-        self._execution: Execution | None = None
-        self._held = ExitStack()
-
-    def look_at_tags(self) -> None:
-        context = self.context
-        if context.options.goal != "publish" or context.options.dry_run:
-            return
-        try:
-            with file_errors():
-                self._tags = read_tags(context.repositories.records.published, context.row.tag_names)
-        except KilnError as error:
-            self._registry_error = error  # for when the row's turn comes
-
-    def has_its_bases(self) -> bool:
-        try:
-            self.context.base_digests()
-        except KilnError:
-            return False
-        return True
-
-    def start(self) -> None:
-        context, result = self.context, self.result
-        context.progress = self._reporter.begin(context.row, side_by_side=context.gates_side_by_side)
-        with self._recording():
-            bases = context.base_digests()
-            spec = _locked_spec(context)
-            if spec is None:
-                result.action, result.reason = "build", STALE_LOCK
-                return
-            changes = context.checkout.changes()  # of the files that were just hashed
-            if not context.options.dry_run:
-                self._take_over(spec)
-            if context.options.goal == "publish" and not context.options.dry_run:
-                copy_old_records(context.repositories.records, context.progress)
-            seen, plan = _plan_row(context, spec, bases, changes)
-            result.action, result.reason, result.awaits = plan.action, plan.reason, dict(plan.awaits)
-            if plan.hold:
-                result.hold, result.digest = plan.hold, plan.image.digest if plan.image else plan.hold.to
-            else:
-                result.passed = plan.passed
-            if not context.options.dry_run:
-                self._execution = Execution(context, spec, seen, plan, self._tags, result)
-                self._execution.start()
-
-    def finish(self, later: Sequence[Row]) -> None:
-        with ExitStack() as ending, self._held, self._recording():
-            ending.callback(self._reporter.end, self.result, self.context.progress)  # even if the run is cut short
-            if self._execution and not self.result.error:
-                self._execution.finish(later)
-
-    def _take_over(self, spec: BuildSpec) -> None:
-        """Waits until no other run is at work on this image, and clears what an earlier one left."""
-        lock = turn(local_name(spec))
-        try:
-            self._held.enter_context(lock.acquire(timeout=0))
-        except Timeout:
-            self.context.progress.note("Waiting for another run that is at work on this image.")
-        # With no time limit, filelock would take another row's gate, in a thread of this run, for a deadlock.
-        while not lock.is_locked:
-            with suppress(Timeout):
-                self._held.enter_context(lock.acquire(timeout=60))
-        if self._registry_error:
-            raise self._registry_error
-        if self.context.uses_engine:
-            self.context.services.store.drop_working_tags(spec)
-
-    @contextmanager
-    def _recording(self) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            with file_errors():
-                yield
-        except KilnError as error:
-            self.result.error = error
-        except (Exception, KeyboardInterrupt) as error:
-            self.result.error = as_kiln_error(error)
-            raise
-        finally:
-            self.result.seconds += time.monotonic() - started
+def _base_digests(row: Row, options: Options, services: Services) -> dict[str, str] | None:
+    """Return None if nothing may be built, so that a base which has moved does not matter."""
+    return None if options.no_build else {name: base.digest for name, base in services.bases(row).items()}
 
 
-def _locked_spec(context: RowContext) -> BuildSpec | None:
-    """Writes the row's lock if it has to. None where a dry run would have had to."""
-    row, options = context.row, context.options
+def _has_its_bases(row: Row, options: Options, services: Services) -> bool:
+    try:
+        _base_digests(row, options, services)
+    except KilnError:
+        return False
+    return True
+
+
+def _start_row(
+    result: Result,
+    tags: list[Tag] | KilnError,
+    options: Options,
+    services: Services,
+    checkout: Checkout,
+    progress: Progress,
+    resources: ExitStack,
+) -> Finish | None:
+    """Lock, plan and build one row. What goes into `resources` is released when the row has finished."""
+    row = result.row
+    bases = _base_digests(row, options, services)
+    spec = _locked_spec(row, options, checkout, progress)
+    if spec is None:
+        result.action, result.reason = "build", STALE_LOCK
+        return None
+    changes = checkout.changes()  # of the files that were just hashed
+    if not options.dry_run:
+        waiting = partial(progress.note, "Waiting for another run that is at work on this image.")
+        resources.enter_context(locked(spec.local_name, waiting))
+    if isinstance(tags, KilnError):
+        raise tags
+    if options.uses_engine(row) and not options.dry_run:
+        services.local.remove_temporary_names(spec)
+    records, staging = services.repositories(row, options)
+    if options.goal == "publish" and not options.dry_run:
+        copy_old_records(records, progress)
+    if copier := execute.open_copier(row, services, records, staging):
+        resources.callback(copier.close)
+    gate = gate_id(with_test_pins(row).claims)  # this run may have written the lock
+    work = Work(spec, options, gate, services, records, staging, ContentStore(spec.local_name), copier, progress)
+
+    seen, plan = _plan_row(work, bases, checkout, changes)
+    result.action, result.reason, result.awaits = plan.action, plan.reason, dict(plan.awaits)
+    if plan.hold:
+        result.hold, result.digest = plan.hold, plan.image.digest if plan.image else plan.hold.to
+    else:
+        result.passed = plan.passed
+    if options.dry_run:
+        return None
+    image = execute.start(work, plan, result)
+    return lambda later: execute.finish(work, seen, plan, image, tags, later, result)
+
+
+def _finish_row(
+    result: Result,
+    finish: Finish | None,
+    later: Sequence[Row],
+    resources: ExitStack,
+    reporter: Reporter,
+    progress: Progress,
+) -> None:
+    try:
+        with resources, _recording(result):
+            if finish:
+                finish(later)
+    finally:  # the row is reported even if the run is cut short
+        reporter.end(result, progress)
+
+
+@contextmanager
+def _recording(result: Result) -> Iterator[None]:
+    """Add the block's time and any error to the result. Only a bug or an interrupt is raised again."""
+    started = time.monotonic()
+    try:
+        with file_errors():
+            yield
+    except KilnError as error:
+        result.error = error
+    except (Exception, KeyboardInterrupt) as error:
+        result.error = as_kiln_error(error)
+        raise
+    finally:
+        result.seconds += time.monotonic() - started
+
+
+def _locked_spec(row: Row, options: Options, checkout: Checkout, progress: Progress) -> BuildSpec | None:
+    """Return the row's spec, after writing its lock if that is needed. A dry run that would write one gets None."""
     lock, fault = (current_lock(row), "") if options.no_build else audited_lock(row)
     if lock or not row.has_lock:
         return build_spec(row, lock)
@@ -181,51 +187,66 @@ def _locked_spec(context: RowContext) -> BuildSpec | None:
         raise missing_lock(row, fault)
     if options.dry_run:
         return None
-    with context.progress.step("lock") as step:
+    with progress.step("lock") as step:
         lock = write_lock(row)
         step.summary = f"{len(lock.pins)} packages in locks/{row.id}.txt"
     if fault:
-        context.progress.note(f"The lock was out of date. {fault}")
+        progress.note(f"The lock was out of date. {fault}")
     for note in row.dependencies.left_out:
-        context.progress.note(f"Left out: {note}")
-    context.checkout.written.append(f"locks/{row.id}.txt")
+        progress.note(f"Left out: {note}")
+    checkout.written.append(f"locks/{row.id}.txt")
     return build_spec(row, lock)
 
 
 def _plan_row(
-    context: RowContext, spec: BuildSpec, bases: Mapping[str, str] | None, changes: str
+    work: Work, bases: Mapping[str, str] | None, checkout: Checkout, changes: str
 ) -> tuple[Observation, Plan]:
     """Observe the row and decide. `changes` says how the checkout differs from its commit, if it does."""
-    options, checkout = context.options, context.checkout
+    options = work.options
     seen = observe(
-        spec,
+        work.spec,
         options,
-        gate=context.gate_id,
+        gate=work.gate,
         bases=bases,
-        records=context.repositories.records,
-        staging=context.repositories.staging,
-        store=context.services.store if context.uses_engine else None,
-        fixed_tags=checkout.sha_tags(context.row) if changes else (),
-        progress=context.progress,
+        records=work.records,
+        staging=work.staging,
+        local=work.services.local if options.uses_engine(work.row) else None,
+        fixed_tags=checkout.sha_tags(work.row) if changes else (),
+        progress=work.progress,
     )
-    plan = decide(seen, options, cpu_suffices=_cpu_suffices(context, seen))
+    plan = decide(seen, options, cpu_suffices=_cpu_suffices(work, seen))
     if plan.action == "build" and options.no_build:
         advice = "Run `stage` or `build` from this commit first, or leave out --no-build."
         raise ImageError(f"No image has been built or staged for this row: {plan.reason}.", advice)
     if changes and (plan.kept or plan.action != "nothing"):
         staying = f" Left as it was: {', '.join(plan.kept)}." if plan.kept else ""
-        context.progress.warn(f"The checkout is not commit {checkout.commit[:7]}: {changes}.{staying}")
+        work.progress.warn(f"The checkout is not commit {checkout.commit[:7]}: {changes}.{staying}")
     return seen, plan
 
 
-def _cpu_suffices(context: RowContext, seen: Observation) -> bool:
+def _cpu_suffices(work: Work, seen: Observation) -> bool:
     """Return whether an image has passed only on a CPU, and this run would train it on a CPU too."""
-    image = cpu_tested_image(seen, context.options)
+    image = cpu_tested_image(seen, work.options)
     if image is None:
         return False
-    if not context.options.trains:
+    if not work.options.trains:
         return True
     try:
-        return isinstance(context.choose_device(image, context.row.claims), NoGpu)
+        return isinstance(execute.choose_device(work, image, work.row.claims), NoGpu)
     except MachineError:  # it is raised again before any work starts
         return False
+
+
+def _with_indexes(results: list[Result]) -> list[Result]:
+    """Give its tags to each row that awaited a sibling, if that sibling came later in this run and moved them."""
+    changes = {name: difference for result in results for name, difference in result.changes.items()}
+    indexes = {result.row.id: result.index for result in results if result.index and not result.error}
+
+    def completed(result: Result) -> Result:
+        if not result.awaits or result.error or not result.awaits.keys() <= indexes.keys():
+            return result
+        own = {name: changes[name] for name in changes.keys() & {result.row.id}}
+        index = indexes[next(iter(result.awaits))]
+        return replace(result, index=index, awaits={}, image=result.row.tags[0], changes=own)
+
+    return list(map(completed, results))

@@ -1,4 +1,4 @@
-"""The engine, registries and runners of one run, each reached only once a row needs it."""
+"""Shares the engine, registries and runners of one run, and connects to each only when a row needs it."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -6,20 +6,19 @@ from functools import cached_property
 from typing import Any
 
 from torchkiln.building.bases import Base, base_names, find_base
-from torchkiln.building.store import Store
+from torchkiln.building.local_images import LocalImages
 from torchkiln.engine.client import Engine, connect
 from torchkiln.engine.embedded import has_embedded_images, start_embedded
 from torchkiln.errors import KilnError, MachineError
-from torchkiln.oci.connection import Connection, is_loopback, split_repository
+from torchkiln.oci.connection import Connection
 from torchkiln.oci.registry import Repository
+from torchkiln.pipeline.results import Options
 from torchkiln.progress import Progress
 from torchkiln.records.catalog import Catalog
 from torchkiln.records.store import Records
 from torchkiln.row import Row
 from torchkiln.runners.base import Runner, Setup
 from torchkiln.runners.table import runner_class
-
-SANDBOX_LABEL = "io.torchkiln.sandbox=true"
 
 
 class Services:
@@ -30,7 +29,7 @@ class Services:
         self._records: dict[tuple[tuple[str, ...], ...], Records] = {}
         self.catalog = Catalog()
         self._is_closed = False
-        self._runners: list[Runner] = []
+        self._runners: dict[Hashable, Runner] = {}
         self._shared_by_runners: dict[Hashable, Any] = {}
 
     @cached_property
@@ -38,8 +37,8 @@ class Services:
         return connect()
 
     @cached_property
-    def store(self) -> Store:
-        return Store(self.engine)
+    def local(self) -> LocalImages:
+        return LocalImages(self.engine)
 
     def bases(self, row: Row) -> dict[str, Base]:
         return {name: self.base(name) for name in base_names(row)}
@@ -77,26 +76,30 @@ class Services:
             self._repositories[name] = Repository(connection)
         return self._repositories[name]
 
-    def runner(self, name: str, row: Row, progress: Progress) -> Runner:
-        runner = runner_class(name).open(
-            Setup(row, progress, lambda: self.engine, self.repository, self._shared_by_runners)
-        )
-        self._runners.append(runner)
-        if self._is_closed:  # by Ctrl-C, while another thread was opening it
-            runner.close()
-        return runner
+    def repositories(self, row: Row, options: Options) -> tuple[Records, Repository | None]:
+        """Return the records and the staging repository, as far as this run's goal reads or writes them."""
+        uploads = options.goal in ("stage", "publish")
+        staging = row.staging if uploads or options.gates_from_registry(row) else None
+        if options.uses_engine(row):
+            self.engine.require_reachable(filter(None, [staging, *(row.repositories + row.records if uploads else ())]))
+        records = self.no_records()
+        if options.goal == "publish" or (options.goal == "stage" and not row.embedded):
+            records = self.records(row)
+        return records, self.repository(staging) if staging else None
 
-    def require_reachable(self, names: list[str]) -> None:
-        remote = [name for name in names if not is_loopback(split_repository(name)[0])]
-        if remote and SANDBOX_LABEL in (self.engine.info.get("Labels") or []):
-            raise MachineError(
-                f"The sandbox engine reaches only loopback registries, and not {remote[0]}.",
-                "Its base images are stand-ins, for trying things. Publish from a real Docker engine.",
-            )
+    def runner(self, name: str, row: Row, progress: Progress) -> Runner:
+        """Return the row's runner of this name. It is opened on first use."""
+        key = name, row.root, row.id
+        if key not in self._runners:
+            setup = Setup(row, progress, lambda: self.engine, self.repository, self._shared_by_runners)
+            self._runners[key] = runner_class(name).open(setup)
+            if self._is_closed:  # by Ctrl-C, while another thread was opening it
+                self._runners[key].close()
+        return self._runners[key]
 
     def close(self) -> None:
         self._is_closed = True
-        for runner in self._runners:
+        for runner in list(self._runners.values()):
             runner.close()
 
     def _is_insecure(self, host: str) -> bool:

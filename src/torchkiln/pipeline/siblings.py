@@ -1,4 +1,4 @@
-"""Rows that share their tags: which of them have passed, and the index of their images.
+"""Finds which of the rows that share their tags have passed, and makes the index of their images.
 
 Each run stores its receipt before it looks for the others'. So of two that finish at once, at least one sees both.
 """
@@ -9,16 +9,16 @@ from datetime import datetime
 
 from torchkiln.building.labels import built_at, is_too_old, same_inputs, same_recipe, why_outdated
 from torchkiln.oci.manifest import Manifest, index_of
-from torchkiln.oci.pulling import Remote, remote_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.registry import Repository
-from torchkiln.pipeline.inventory import Image, Inventory
+from torchkiln.pipeline.inventory import Candidate, Inventory
 from torchkiln.records.receipts import Pass
 from torchkiln.row import Row
 
 
 @dataclass(frozen=True)
 class Siblings:
-    passed: dict[str, Image] = field(default_factory=dict)  # by the row's id
+    passed: dict[str, Candidate] = field(default_factory=dict)  # by the row's id
     awaited: dict[str, str] = field(default_factory=dict)  # why, by the row's id
     not_on_gpu: list[str] = field(default_factory=list)  # the ids of those that passed only on a CPU
     tags_behind: set[str] = field(default_factory=set)  # those that lack one of these images
@@ -47,25 +47,28 @@ class Sibling:
 
 @dataclass(frozen=True)
 class Index:
-    images: Mapping[str, Remote]  # by platform
+    images: Mapping[str, Image]  # by platform
 
     @property
     def manifest(self) -> Manifest:
         return index_of({platform: remote.manifest for platform, remote in self.images.items()})
 
     def may_replace(self, repository: Repository, digest: str) -> bool:
-        """Whether another run's index holds, for each platform, the same build or an earlier one of the same recipe."""
+        """Return whether another run's index has, for each platform, this build or an earlier one of its recipe."""
         theirs = repository.manifest(digest).platforms
         if theirs.keys() != self.images.keys():
             return False
         for platform, ours in self.images.items():
-            mine, other = ours.config.labels, remote_of(repository, repository.manifest(theirs[platform])).config.labels
+            mine, other = (
+                ours.config.labels,
+                Image.read(repository, repository.manifest(theirs[platform])).config.labels,
+            )
             if not (same_inputs(mine, other) or (same_recipe(mine, other) and built_at(other) < built_at(mine))):
                 return False
         return True
 
 
-def match_siblings(siblings: Sequence[Sibling], image: Image, to_be_rebuilt: Collection[str] = ()) -> Siblings:
+def match_siblings(siblings: Sequence[Sibling], image: Candidate, to_be_rebuilt: Collection[str] = ()) -> Siblings:
     """Choose the images that may share an index with this one."""
     found = Siblings()
     for sibling in siblings:
@@ -80,14 +83,14 @@ def match_siblings(siblings: Sequence[Sibling], image: Image, to_be_rebuilt: Col
             found.awaited[name] = "--force is about to rebuild it"
         else:
             found.passed[name] = chosen
-            found.tags_behind.update(tag for tag, held in inventory.tags.items() if not held or held.ids != chosen.ids)
+            found.tags_behind.update(tag for tag, own in inventory.tags.items() if not own or own.ids != chosen.ids)
             if not _pass_of(chosen, wanted.gate).is_complete:
                 found.not_on_gpu.append(name)
     return found
 
 
-def choose_sibling(inventory: Inventory, image: Image, wanted: Wanted) -> Image | str:
-    """The best of a sibling's images that may share an index with `image`, or else why there is none."""
+def choose_sibling(inventory: Inventory, image: Candidate, wanted: Wanted) -> Candidate | str:
+    """Return the best of a sibling's images that may share an index with `image`, or say why there is none."""
     newest_first = sorted(inventory.current, key=lambda each: built_at(each.config.labels), reverse=True)
     if suitable := [each for each in newest_first if not _why_not(each, image, wanted)]:
         return max(suitable, key=lambda each: _pass_of(each, wanted.gate).is_complete)
@@ -96,7 +99,7 @@ def choose_sibling(inventory: Inventory, image: Image, wanted: Wanted) -> Image 
     return f"no image of the recipe that this checkout gives it, {wanted.recipe[:12]}, has passed yet"
 
 
-def _why_not(sibling: Image, image: Image, wanted: Wanted) -> str:
+def _why_not(sibling: Candidate, image: Candidate, wanted: Wanted) -> str:
     passed = sibling.receipt.best(wanted.gate)
     if not passed or (wanted.needs_complete_pass and not passed.is_complete):
         return sibling.receipt.why_not(wanted.gate)
@@ -113,7 +116,7 @@ def _why_not(sibling: Image, image: Image, wanted: Wanted) -> str:
     return ""
 
 
-def _pass_of(image: Image, gate: str) -> Pass:
+def _pass_of(image: Candidate, gate: str) -> Pass:
     passed = image.receipt.best(gate)
     assert passed, "only an image that has passed is chosen"
     return passed

@@ -11,7 +11,7 @@ from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock, lock_path, read_lock
 from torchkiln.pipeline.checkout import Checkout, checkouts_of
 from torchkiln.pipeline.decide import STALE_LOCK, decide
-from torchkiln.pipeline.inventory import Image
+from torchkiln.pipeline.inventory import Candidate
 from torchkiln.pipeline.observe import observe
 from torchkiln.pipeline.results import Action, Options
 from torchkiln.pipeline.services import Services
@@ -67,7 +67,7 @@ def _status(row: Row, checkout: Checkout, services: Services, has_engine: bool, 
         bases=None,
         records=services.records(row),
         staging=services.repository(row.staging) if row.staging else None,
-        store=None,
+        local=None,
         fixed_tags=sha_tags if sha_tags and checkout.changes() else (),
         progress=progress,
         is_thorough=True,
@@ -97,7 +97,7 @@ def _status(row: Row, checkout: Checkout, services: Services, has_engine: bool, 
     return status
 
 
-def _with_image(status: Status, image: Image | None, passed: Pass | None) -> Status:
+def _with_image(status: Status, image: Candidate | None, passed: Pass | None) -> Status:
     if image and image.remote:
         return replace(status, digest=image.digest, size=image.remote.manifest.size, passed=passed)
     return status

@@ -1,4 +1,4 @@
-"""The one way in which a published tag moves.
+"""Moves published tags. No other code does.
 
 A registry cannot compare and swap. So each tag is read just before it is written, and all are read again afterwards.
 """
@@ -50,12 +50,12 @@ class TagMove:
 
     def check(self) -> dict[str, set[str]]:
         """Raise if another run has overtaken this one. Return the digests that the tags of each name hold now."""
-        held: dict[str, set[str]] = {tag.name: set() for tag in self.tags}
+        current: dict[str, set[str]] = {tag.name: set() for tag in self.tags}
         for tag in self.tags:
             if digest := tag.digest():
                 self._require_unmoved(tag, digest)
-                held[tag.name].add(digest)
-        return held
+                current[tag.name].add(digest)
+        return current
 
     def run(self) -> str:
         """Return the digest that the tags hold in the end: another run may have followed this one."""
@@ -67,19 +67,19 @@ class TagMove:
             except (RegistryError, KeyboardInterrupt) as error:
                 self._confirm(tag, in_flight=isinstance(error, KeyboardInterrupt))
                 raise
-        held = {str(tag): tag.digest() for tag in self.tags}
-        digests = set(held.values()) or {self.manifest.digest}
+        current = {str(tag): tag.digest() for tag in self.tags}
+        digests = set(current.values()) or {self.manifest.digest}
         if None in digests and len(digests) == 1:
             raise RegistryError("The registry has lost this row's tags.", "Run again.")
         if len(digests) > 1:
-            listing = ", ".join(f"{tag} is {digest or 'missing'}" for tag, digest in held.items())
+            listing = ", ".join(f"{tag} is {digest or 'missing'}" for tag, digest in current.items())
             raise RegistryError(
                 f"This row's tags are not on one image, as another run moved some: {listing}.", RUN_AGAIN
             )
         return str(digests.pop())
 
     def _move(self, tag: Tag) -> None:
-        """One try. Each reads the tag again: the last may have arrived, or another run may have come in the pause."""
+        """Make one attempt. It reads the tag again, as the last attempt or another run may have moved it meanwhile."""
         name, old = str(tag), tag.digest()
         if old != self.manifest.digest:
             self._require_unmoved(tag, old)
@@ -95,7 +95,7 @@ class TagMove:
         self._record(name)
 
     def _confirm(self, tag: Tag, *, in_flight: bool) -> None:
-        """Asks what became of a request that got no good answer. One that is in flight may arrive yet."""
+        """Find out what became of a request that got no good answer. One that is in flight may still arrive."""
         name = str(tag)
         if name not in self.maybe_moved:
             return

@@ -13,7 +13,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 
 from torchkiln.building.labels import OCI, RECIPE, inputs_of
 from torchkiln.oci.answers import DIGEST
-from torchkiln.oci.pulling import Remote
+from torchkiln.oci.model import Image
 from torchkiln.records.kinds import name_hash, timed_key
 from torchkiln.records.receipts import Pass
 from torchkiln.target import AMD64, ARM64
@@ -61,7 +61,7 @@ class _File(BaseModel):
     entries: list[Entry]
 
 
-def entry_for(row_id: str, image: Remote, tested: Pass | None, tags: Iterable[str], index: str | None) -> Entry:
+def entry_for(row_id: str, image: Image, tested: Pass | None, tags: Iterable[str], index: str | None) -> Entry:
     """Return an entry with what the image itself tells. Its time is that of the build."""
     labels = image.config.labels
     inputs = inputs_of(labels)

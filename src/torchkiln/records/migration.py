@@ -5,6 +5,8 @@ from functools import partial
 
 from torchkiln.errors import RegistryError
 from torchkiln.oci.connection import Refused
+from torchkiln.oci.copy import copy_image
+from torchkiln.oci.model import Image
 from torchkiln.oci.one_file import upload_file
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
@@ -68,7 +70,7 @@ def _copy_missing(records: Records, published: Repository, tags: Sequence[str], 
     for tag, manifest in zip(others, parallel_map(published.tagged, others), strict=True):
         try:
             if manifest:
-                home.copy_contents(published, manifest)
+                copy_image(Image.read(published, manifest), home)
                 home.put_once(tag, manifest)
         except Refused as error:  # one that has lost a blob must not hold the rest back
             progress.warn(f"{published.name}:{tag} is not copied. {error.message}")

@@ -7,7 +7,9 @@ from pathlib import Path
 from torchkiln.errors import RegistryError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.oci.connection import Refused
+from torchkiln.oci.copy import copy_image
 from torchkiln.oci.manifest import Manifest
+from torchkiln.oci.model import Image
 from torchkiln.oci.one_file import MAX_BYTES, download_file
 from torchkiln.oci.referrers import attach, is_detached, upload_artifact
 from torchkiln.oci.registry import Repository
@@ -56,7 +58,7 @@ def attach_sbom(repository: Repository, home: Repository, image: Manifest, sbom:
     artifact = upload_artifact(repository, image, MEDIA_TYPE, SBOM.file, sbom)
     attach(repository, artifact)
     if home is not repository:
-        home.copy_contents(repository, artifact)
+        copy_image(Image.read(repository, artifact), home)
     SBOM.write(home, short(image.digest), artifact)
 
 

@@ -10,7 +10,9 @@ from functools import cached_property
 
 from torchkiln.errors import ConfigError, KilnError, MachineError, RegistryError
 from torchkiln.masking import add_secrets
+from torchkiln.oci.copy import copy_image
 from torchkiln.oci.manifest import short_digest
+from torchkiln.oci.model import Image
 from torchkiln.oci.one_file import upload_file
 from torchkiln.oci.referrers import attach, is_detached, referrers
 from torchkiln.oci.registry import Repository
@@ -65,7 +67,7 @@ def restore_signatures(records: Records, digest: str) -> None:
             keys = [tag.key for tag in records.catalog.record_tags(home, SIGNATURE) if tag.subject == short(digest)]
         for signature in {manifest for key in keys for manifest in SIGNATURE.read(home, key)}:
             if is_detached(published, signature):
-                published.copy_contents(home, signature)
+                copy_image(Image.read(home, signature), published)
                 attach(published, signature)
 
 
@@ -135,7 +137,8 @@ class _Signer:
             text = json.dumps({"signed": SIGNATURE.tag(self._record_key(digest))})
             signature = upload_file(repository, SIGNATURE.file, text)
         home = self.records.home_of[repository]
-        home.copy_contents(repository, signature)
+        if home is not repository:
+            copy_image(Image.read(repository, signature), home)
         for key in (self._record_key(digest, self._public_key), self._record_key(digest)):
             SIGNATURE.write(home, key, signature)
 

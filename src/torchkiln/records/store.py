@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Sequence
 
-from torchkiln.oci.pulling import Remote, find_image
+from torchkiln.oci.copy import copy_image
+from torchkiln.oci.model import Image, find_image
 from torchkiln.oci.references import normalised
 from torchkiln.oci.registry import Repository
 from torchkiln.records.catalog import Catalog
@@ -48,15 +49,15 @@ class Records:
         for repository in self.sources:
             repository.check_push()
 
-    def find_image(self, digest: str) -> Remote | None:
+    def find_image(self, digest: str) -> Image | None:
         return find_image(self.sources, digest)
 
-    def keep_image(self, image: Remote) -> None:
+    def keep_image(self, image: Image) -> None:
         """Tag an image or an index in every home, so that no collection of untagged manifests takes it."""
         for home in self.homes:
             if not IMAGE.exists(home, short(image.manifest.digest)):
-                if home is not image.repository:
-                    home.copy_contents(image.repository, image.manifest)
+                if home is not image.source:
+                    copy_image(image, home)
                 IMAGE.write(home, short(image.manifest.digest), image.manifest)
 
     def entries(self) -> list[Entry]:

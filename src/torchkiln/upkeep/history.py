@@ -11,7 +11,7 @@ from torchkiln.building.legacy_recipe import legacy_recipe
 from torchkiln.building.spec import BuildSpec, build_spec
 from torchkiln.errors import ConfigError
 from torchkiln.lock.file import current_lock
-from torchkiln.oci.pulling import Remote, platform_image, remote_of
+from torchkiln.oci.model import Image
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.pipeline.services import Services
@@ -113,7 +113,7 @@ class Histories:
         self.rows = rows
         self.services = services
         self.catalog = services.catalog
-        self._leftovers: dict[Repository, list[tuple[Remote, Pass]]] = {}
+        self._leftovers: dict[Repository, list[tuple[Image, Pass]]] = {}
         self._holds: dict[Records, list[Hold]] = {}
         self._row_tags: dict[str, RowTags] = {}
 
@@ -183,7 +183,7 @@ class Histories:
             if owners == [row.id] and image.manifest.digest not in [entry.digest for entry in known]:
                 yield entry_for(row.id, image, passed, (), None)
 
-    def _leftovers_in(self, records: Records, repository: Repository) -> list[tuple[Remote, Pass]]:
+    def _leftovers_in(self, records: Records, repository: Repository) -> list[tuple[Image, Pass]]:
         """Return the images that passed and have only a working tag: a release that kept no history published them."""
         if repository not in self._leftovers:
             catalog, tags = self.catalog, self.catalog.tags(repository)
@@ -193,7 +193,7 @@ class Histories:
             digests = {each for each in catalog.digests(repository, working).values() if short(each) not in kept}
             if digests:
                 digests -= set(catalog.digests(repository, filter(is_users_tag, tags)).values())
-            images = parallel_map(lambda digest: remote_of(repository, repository.manifest(digest)), sorted(digests))
+            images = parallel_map(lambda digest: Image.read(repository, repository.manifest(digest)), sorted(digests))
             images = [image for image in images if inputs_of(image.config.labels)]
             passes = parallel_map(lambda image: stored_receipt(records.sources, image.manifest).last_pass, images)
             self._leftovers[repository] = [(image, each) for image, each in zip(images, passes, strict=True) if each]
@@ -247,7 +247,7 @@ def _under_tags(
         is_current = not set(names).isdisjoint(row_tags.moving)  # so it came after all that is on record
         if not is_current and any(entry.tagged_digest == digest for entry in known):
             continue
-        image = platform_image(repository, repository.manifest(digest), row.platform)
+        image = Image.read(repository, repository.manifest(digest)).for_platform(row.platform)
         if image and inputs_of(image.config.labels):
             passed = stored_receipt(records.sources, image.manifest).last_pass
             entry = entry_for(row.id, image, passed, names, digest if digest != image.manifest.digest else None)
@@ -255,7 +255,7 @@ def _under_tags(
             yield entry.model_copy(update={"at": after(on_record, entry.at)}) if is_current else entry
 
 
-def _could_be_of(row: Row, image: Remote, passed: Pass) -> bool:
+def _could_be_of(row: Row, image: Image, passed: Pass) -> bool:
     claims, held = row.claims, passed.contents
     description = image.config.labels.get(f"{OCI}description", "")
     return (

@@ -269,8 +269,8 @@ def _tested_image(history: History, digest: str) -> RowImage | str:
     image = history.records.find_image(digest)
     if image is None:
         return "the registry no longer has it"
-    if not all(retrying(partial(image.repository.has_blob, blob["digest"])) for blob in image.manifest.blobs):
-        return f"{image.repository.name} has lost a layer of it"
+    if not all(retrying(partial(image.source.has_blob, blob["digest"])) for blob in image.manifest.blobs):
+        return f"{image.source.name} has lost a layer of it"
     receipt = stored_receipt(history.records.sources, image.manifest)
     if not receipt.passes:
         return "it has since failed a gate" if receipt.failed_at else "it has no receipt"

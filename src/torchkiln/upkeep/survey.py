@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
 from torchkiln.building.bases import base_names
 from torchkiln.building.labels import WHEELS, inputs_of
+from torchkiln.oci.answers import config_in
 from torchkiln.oci.references import split_image
 from torchkiln.oci.registry import Repository
 from torchkiln.records.catalog import Catalog, parallel_map
@@ -114,7 +115,7 @@ def _with_manifest(repository: Repository, stored: Stored) -> Stored | None:
 def _with_config(repository: Repository, stored: Stored, for_wheels: bool) -> Stored:
     if not stored.config or not (for_wheels or stored.kind in ("image", "staged")):
         return stored
-    config = repository.config_of(repository.manifest(stored.digest))
+    config = config_in(repository.config_blob(repository.manifest(stored.digest)))
     labels = (config.get("config") or {}).get("Labels") or {}
     inputs = inputs_of(labels)
     built = inputs.built if inputs else None

@@ -1,17 +1,24 @@
 """Checks which wheel's file an image gets when several wheels contain one path."""
 
+import json
 import random
-import runpy
 from types import SimpleNamespace
 
 import pytest
 
-from torchkiln.building import outline
-from torchkiln.building.source.wheel_file import STAMP
-from torchkiln.building.spec import LARGE_WHEEL, LAST
+from torchkiln.building.builder import Workspace
 from torchkiln.errors import ImageError
-from torchkiln.files import shipped
-from torchkiln.layers.overlaps import Overlap, checksums_of, find_overlaps
+from torchkiln.layers.groups import (
+    LARGE_WHEEL,
+    LAST,
+    CompiledWheel,
+    Overlap,
+    checksums_of,
+    find_overlaps,
+    groups_of,
+    in_install_order,
+    without_lost_files,
+)
 from torchkiln.layers.tar import File
 from torchkiln.lock.file import Pin
 
@@ -24,12 +31,9 @@ def test_the_stacked_layers_equal_an_install_of_one_wheel_after_another(seed):
     names = chance.sample(IN_ORDER, chance.randint(2, len(IN_ORDER)))
     files = {name: {path: chance.choice("xyz") for path in chance.sample("pqrstu", 3)} for name in names}
     pins = tuple(Pin(name, "1.0", ("0",), chance.choice([1, 1, LARGE_WHEEL])) for name in names)
-    spec = SimpleNamespace(pins=pins, wheels=())
-
-    groups = outline.groups_of(spec, {})
-    layer_of = {pin.name: number for number, group in enumerate(groups) for pin in group.pins}
+    overlaps = find_overlaps(files, [pin.name for pin in in_install_order(pins)])
     stacked = {}
-    for group in outline.without_lost_files(groups, find_overlaps(files, outline.install_order(spec)), layer_of):
+    for group in without_lost_files(groups_of(pins, ()), overlaps):
         assert not (group.is_large and group.left_out)  # a large wheel's layer is the same in every row
         for pin in group.pins:
             stacked |= {path: text for path, text in files[pin.name].items() if path not in group.left_out}
@@ -48,12 +52,12 @@ def test_a_file_where_another_package_has_a_folder_is_refused():
         find_overlaps({"a": {"docs/api/index": ""}, "b": {"docs": ""}}, ["a", "b"])
 
 
-def test_the_builder_has_the_same_order_of_installation(tmp_path):
-    for name in [*IN_ORDER, "compiled"]:
-        (folder := tmp_path / f"{name.replace('-', '_')}-1.0.dist-info").mkdir()
-        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name.upper()}\n")
-        (folder / "RECORD").write_text(f"{folder.name}/{STAMP if name == 'compiled' else 'METADATA'},,\n")
-    packages_in = runpy.run_path(str(shipped("dockerfiles") / "install.py"))["packages_in"]
+def test_the_builder_has_the_same_order_of_installation(tmp_path, monkeypatch):
+    (file := tmp_path / "file").touch()
+    monkeypatch.setattr("torchkiln.building.builder.uv_for_images", lambda *_: file)
+    spec = SimpleNamespace(row=SimpleNamespace(target=SimpleNamespace(architecture=None)))
     pins = [Pin(name, "1.0", ("0",)) for name in sorted(IN_ORDER)]
-    spec = SimpleNamespace(pins=pins, wheels=[SimpleNamespace(name="compiled")])
-    assert [each.name for each in packages_in(tmp_path)] == outline.install_order(spec) == [*IN_ORDER, "compiled"]
+    compiled = CompiledWheel("compiled", "", "compiled-1.0-py3-none-any.whl", "sha256:0", file)
+    Workspace(spec, None, tmp_path, tmp_path, (), {}).add_packages(pins, {"compiled": compiled})
+    given = json.loads((tmp_path / "files/packages/pins.json").read_text())
+    assert [each["name"] for each in given] == [*IN_ORDER, "compiled"]

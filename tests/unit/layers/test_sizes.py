@@ -1,4 +1,4 @@
-from torchkiln.building.sizes import breakdown
+from torchkiln.building.build import size_report
 
 
 def test_each_byte_counts_once_though_the_base_is_torchkilns_too():
@@ -9,11 +9,11 @@ def test_each_byte_counts_once_though_the_base_is_torchkilns_too():
         ("WHEELS nvidia-cudnn-cu11==8.5.0.96", 900e6),
         ("WHEELS torch==2.0.0", 1300e6),
         ("WHEELS nvidia-nvtx-cu11==11.7.91 pip==26.3.1", 7e6),
-        ("COPY / / # buildkit", 17e6),
-        ("COPY /out/bytecode/ / # buildkit", 4e6),
-        ("RUN /opt/torchkiln/bin/python -IB /run/torchkiln/login.py # buildkit", 900),
+        ("BYTECODE", 17e6),
+        ("BYTECODE", 4e6),
+        ("FINISH links, users and login files", 900),
     ]
-    assert breakdown([("", 100e6), *ours, *ours, ("COPY / / # buildkit", 30e6)]) == (
+    assert size_report([("", 100e6), *ours, *ours, ("COPY / / # buildkit", 30e6)]) == (
         "the base 3.1 GB, NVIDIA's libraries 1.4 GB, torch 1.3 GB, apt's packages 240.0 MB, your Dockerfile 30.0 MB, "
         "bytecode 21.0 MB, other packages 7.0 MB"
     )

@@ -10,11 +10,11 @@ import trustme
 
 from support.registries import CredentialHelper, serving
 from torchkiln import retry
-from torchkiln.layers.cache import Cache
-from torchkiln.layers.upload import Uploader
 from torchkiln.oci.connection import Connection
+from torchkiln.oci.copy import Copier
 from torchkiln.oci.manifest import digest_of
 from torchkiln.oci.registry import Repository
+from torchkiln.oci.store import ContentStore
 
 BLOB = random.Random(0).randbytes(3_000_000)
 
@@ -50,12 +50,12 @@ def test_an_upload_goes_on_where_the_registry_allows(monkeypatch, tmp_path, resu
         else:
             handler.reply(200 if handler.path == "/v2/" else 404)
 
-    cache = Cache("image")
-    cache.put(BLOB)
+    cache = ContentStore("image")
+    cache.put_blob(BLOB)
     with serving(answer) as address:
         repository = Repository(Connection(f"{address}/a", lambda _: False))
-        with closing(Uploader(repository, cache, [], 1)) as uploader:
-            uploader.start(digest_of(BLOB), len(BLOB)).result()
+        with closing(Copier(repository)) as copier:
+            copier.start(cache, digest_of(BLOB), len(BLOB)).result()
     assert (seen, stored) == (starts, [BLOB])
 
 
@@ -74,14 +74,14 @@ def test_a_login_that_expires_under_several_uploads_is_renewed_for_all(monkeypat
             stored.add(handler.path[-64:])
         return handler.reply({"HEAD": 404, "PUT": 201}.get(handler.command, 202), headers={"Location": "/upload"})
 
-    cache, blobs = Cache("image"), [bytes([number]) for number in range(4)]
+    cache, blobs = ContentStore("image"), [bytes([number]) for number in range(4)]
     for blob in blobs:
-        cache.put(blob)
+        cache.put_blob(blob)
     with serving(answer) as address:
         repository = Repository(Connection(f"{address}/a", lambda _: False))
         repository.check_push()
-        with closing(Uploader(repository, cache, [], 4)) as uploader:
-            for future in [uploader.start(digest_of(blob), 1) for blob in blobs]:
+        with closing(Copier(repository)) as copier:
+            for future in [copier.start(cache, digest_of(blob), 1) for blob in blobs]:
                 future.result()
     assert stored == {digest_of(blob)[7:] for blob in blobs}
 
@@ -97,16 +97,16 @@ def test_a_bases_layer_arrives_after_a_passing_fault_and_a_refused_mount(monkeyp
             return handler.reply(faults.pop()) if faults else handler.reply(200, BLOB)
         if handler.command == "POST":
             return handler.reply(403 if "mount=" in handler.path else 202, headers={"Location": "/upload"})
-        if handler.command == "PUT":
+        if handler.command in ("PATCH", "PUT"):
             stored.append(body)
             return handler.reply(201)
         return handler.reply(200 if handler.path == "/v2/" else 404)
 
     with serving(answer) as address:
         ours, base = (Repository(Connection(f"{address}/{name}", lambda _: False)) for name in ("a", "base"))
-        with closing(Uploader(ours, Cache("image"), [base], 1)) as uploader:
-            uploader.start(digest_of(BLOB), len(BLOB)).result()
-    assert stored == [BLOB]
+        with closing(Copier(ours, [base])) as copier:
+            copier.start(ContentStore("image"), digest_of(BLOB), len(BLOB)).result()
+    assert stored == [BLOB, b""]
 
 
 def test_an_upload_stays_on_tls_where_the_registry_names_itself_without(monkeypatch, tmp_path):

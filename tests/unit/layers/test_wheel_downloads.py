@@ -14,18 +14,18 @@ from support.index import Index, wheel
 from support.registries import serving
 from support.wheels import files_in_blob
 from torchkiln import retry
-from torchkiln.building.room import host_bytes
-from torchkiln.building.spec import stage_label
+from torchkiln.building.build import host_bytes
 from torchkiln.errors import ConfigError
-from torchkiln.layers.cache import Cache, cache_folder, claimed_labels, release, trim
 from torchkiln.layers.download import Downloader, NotDownloaded
+from torchkiln.layers.groups import Group
 from torchkiln.layers.python import Python
-from torchkiln.layers.settings import size_limit
-from torchkiln.layers.wheels import Group, WheelLayers
+from torchkiln.layers.wheels import WheelLayers, last_layer_of
 from torchkiln.lock import index as index_client
 from torchkiln.lock.file import Pin
 from torchkiln.lock.network import Network
 from torchkiln.oci.manifest import digest_of
+from torchkiln.oci.store import ContentStore, evict, locked, release, store_folder
+from torchkiln.settings import size_limit
 from torchkiln.target import AMD64, ARM64
 
 BOOKWORM = Python(10, "", 36, "x86_64")
@@ -70,18 +70,18 @@ def index(monkeypatch):
 
 def make(index, *pins, python=BOOKWORM, image="image", is_large=False):
     network = Network(index=f"{index.url}/simple", extra_indexes=(f"{index.url}/empty",))
-    with closing(Downloader(network, cache_folder())) as downloader:
-        layers = WheelLayers(Cache(image), downloader, python, lambda *_: None)
-        return layers.make(Group("group", pins, tuple(pin.name for pin in pins), is_large))
+    with closing(Downloader(network, store_folder())) as downloader:
+        layers = WheelLayers(ContentStore(image), downloader, python, lambda *_: None)
+        return layers.make(Group(pins, is_large))
 
 
 def text_of(made, name):
-    files = files_in_blob(Cache("reader").path(made.layer.digest).read_bytes())
+    files = files_in_blob(ContentStore("reader").path(made.layer.digest).read_bytes())
     return files[f"opt/torchkiln/lib/python3.10/site-packages/{name}"][1]
 
 
 def cached_files():
-    return [path for folder in ("blobs", "notes", "downloads") for path in cache_folder().glob(f"{folder}/*")]
+    return [path for folder in ("blobs", "notes", "downloads") for path in store_folder().glob(f"{folder}/*")]
 
 
 def test_the_wheel_is_the_best_that_the_base_takes_and_the_lock_has(index):
@@ -106,14 +106,14 @@ def test_each_wheel_is_downloaded_once(index):
     a, b, large = index.pin("a"), index.pin("b"), index.pin("large")
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda image: make(index, large, image=image, is_large=True).layer, "wxyz"))) == 1
-    assert not list(cache_folder().glob("downloads/*"))
+    assert not list(store_folder().glob("downloads/*"))
     make(index, a)
     assert not make(index, a, b).was_cached
     assert len(index.ranges) == 3
     index.requests.clear()
     assert make(index, a, b).was_cached
     assert index.requests == []
-    assert not any(b"secret" in path.read_bytes() for path in cache_folder().rglob("*") if path.is_file())
+    assert not any(b"secret" in path.read_bytes() for path in store_folder().rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
@@ -147,7 +147,7 @@ def test_a_damaged_part_of_a_download_is_dropped(index, left):
     index.faults = [403]
     with pytest.raises(NotDownloaded):
         make(index, pin)
-    next(cache_folder().glob("downloads/*")).write_bytes(left)
+    next(store_folder().glob("downloads/*")).write_bytes(left)
     assert text_of(make(index, pin), "noise") == NOISE
 
 
@@ -162,7 +162,7 @@ def test_a_file_without_the_locks_hash_is_not_used(index):
 def test_any_damaged_or_exchanged_file_in_the_cache_is_made_again(index):
     pin = index.pin("a")
     first, _ = make(index, pin), make(index, index.pin("b"))
-    paths = [*cached_files(), *cache_folder().glob("claims/*")]
+    paths = [*cached_files(), *store_folder().glob("leases/*")]
     for path, other in zip(paths, [*paths[1:], paths[0]], strict=True):
         good = path.read_bytes()
         for bad in (b"", good[:-2] + bytes([good[-2] ^ 1]) + good[-1:], b"\xff" + good, other.read_bytes()):
@@ -170,8 +170,8 @@ def test_any_damaged_or_exchanged_file_in_the_cache_is_made_again(index):
             again = make(index, pin)
             assert (again.layer, again.sources) == (first.layer, first.sources)
             for layer in (again.layer, again.sources):
-                assert digest_of(Cache("reader").path(layer.digest).read_bytes()) == layer.digest
-            trim(lambda _: False, 1e9)
+                assert digest_of(ContentStore("reader").path(layer.digest).read_bytes()) == layer.digest
+            evict(1e9)
         path.write_bytes(good)
 
 
@@ -180,7 +180,7 @@ def test_a_layer_that_was_cached_with_the_query_of_its_url_is_made_again(index, 
     index.files[path := f"/{filename}?sig=Zq7"] = data
     pin = Pin("a", index.url + path, (hashlib.sha256(data).hexdigest(),))
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("torchkiln.layers.cache.FORMAT", 1)
+        earlier_release.setattr("torchkiln.layers.wheels.code_id", lambda: "of an earlier release")
         earlier_release.setattr("torchkiln.layers.wheel._direct_url", str)
         assert b"Zq7" in text_of(make(index, pin), "a-1.0.dist-info/direct_url.json")
     assert b"Zq7" not in text_of(make(index, pin), "a-1.0.dist-info/direct_url.json")
@@ -188,14 +188,24 @@ def test_a_layer_that_was_cached_with_the_query_of_its_url_is_made_again(index, 
 
 def test_the_cache_loses_what_was_unused_longest_and_nothing_that_a_live_run_uses():
     for age, name in enumerate(["new", "old", "live"]):
-        Cache(name).put(data := name.encode().ljust(1000))
-        os.utime(Cache(name).path(digest_of(data)), (0, 1000 - age))
+        ContentStore(name).put_blob(data := name.encode().ljust(1000))
+        os.utime(ContentStore(name).path(digest_of(data)), (0, 1000 - age))
 
     def left(limit):
-        trim(lambda image: image == "live", limit)
+        with locked("live"):
+            evict(limit)
         return sorted(path.read_text().strip() for path in cached_files())
 
     assert (left(3000), left(2999), left(0)) == (["live", "new", "old"], ["live", "new"], ["live"])
+
+
+@pytest.mark.parametrize(("days", "is_kept"), [(90, True), (-1, False)])
+def test_an_extended_lease_keeps_its_files_until_it_ends(days, is_kept):
+    store = ContentStore("wheel")
+    store.put_blob(b"hours of work")
+    store.extend_lease(days)
+    evict(0)
+    assert bool(cached_files()) == is_kept
 
 
 def test_a_release_keeps_what_other_images_and_later_rows_need(index):
@@ -203,8 +213,8 @@ def test_a_release_keeps_what_other_images_and_later_rows_need(index):
     for pin in pins.values():
         make(index, pin, image="one", is_large=True)
     make(index, pins["shared"], image="two", is_large=True)
-    assert release(["one"], keep=["later"]) > 0
-    assert claimed_labels() == {"shared", "later", "shared@3.10-x86_64", "later@3.10-x86_64"}
+    assert release(["one"], keep=["later==1.0"]) > 0
+    assert [name for name, pin in pins.items() if last_layer_of(pin, "3.10", "x86_64")] == ["shared", "later"]
     assert [make(index, pin, image="one", is_large=True).was_cached for pin in pins.values()] == [False, True, True]
     release(["one", "two"])
     assert cached_files() == []
@@ -220,9 +230,9 @@ def test_a_limit_that_is_no_size_is_refused(monkeypatch, text):
 def test_the_disk_estimate_counts_a_wheel_again_for_another_python_or_cpu(index):
     pin = index.pin("large")
     network = Network(index=f"{index.url}/simple")
-    with closing(Downloader(network, cache_folder())) as downloader:
-        layers = WheelLayers(Cache("image"), downloader, BOOKWORM, lambda *_: None)
-        layers.make(Group("group", (pin,), (stage_label(pin),), is_large=True))
+    with closing(Downloader(network, store_folder())) as downloader:
+        layers = WheelLayers(ContentStore("image"), downloader, BOOKWORM, lambda *_: None)
+        layers.make(Group((pin,), is_large=True))
 
     def estimate(python, architecture):
         row = SimpleNamespace(python=python, target=SimpleNamespace(architecture=architecture))

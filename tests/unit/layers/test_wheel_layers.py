@@ -20,7 +20,8 @@ from support.index import Index
 from support.registries import serving
 from support.wheels import DATA, EVERY_KIND, FILENAME, INFO, Entry, files_in_blob, files_in_folder, layer_of, make_wheel
 from torchkiln.errors import ImageError
-from torchkiln.layers import deflate, wheel
+from torchkiln.layers import wheel
+from torchkiln.oci import deflate
 
 SITE = "opt/torchkiln/lib/python3.10/site-packages"
 NAME_PARTS = ["a", "B", "é", "日本", " ", ",", '"', "'", "\\", "-", "..x", "%", "#", "*", "long" * 20, "\U0001f525"]

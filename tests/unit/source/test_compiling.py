@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln.building.inside.compile import COMMAND, KILLED, cxx20_env, job_count
-from torchkiln.building.source.compiler import Counting
-from torchkiln.building.source.failures import compile_failure
 from torchkiln.compat.source_packages import needs_of
 from torchkiln.progress import Step
+from torchkiln.source_packages.compile_inside import COMMAND, KILLED, cxx20_env, job_count
+from torchkiln.source_packages.compiling import Counting, compile_failure
 
 AROUND = """\
   [1/2] nvcc -c a.cu

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.building.build import remove_dead_folders
-from torchkiln.building.source.cache import remove_wheels
-from torchkiln.building.store import Store
+from torchkiln.building.builder import remove_dead_folders
+from torchkiln.building.local_images import LocalImages
 from torchkiln.cli.terminal import Terminal
 from torchkiln.engine.client import connect
 from torchkiln.engine.embedded import VOLUME, has_embedded_images, remove_embedded
@@ -16,6 +15,7 @@ from torchkiln.files import remove_folder, state_dir
 from torchkiln.row import Row
 from torchkiln.runners.apptainer.folders import own_folder
 from torchkiln.runners.table import RUNNERS
+from torchkiln.source_packages.wheel_cache import remove_wheels
 from torchkiln.wording import count, size_text
 
 
@@ -32,7 +32,8 @@ def clean_up(terminal: Terminal, rows: Sequence[Row] | None) -> int:
         terminal.document({"images": converted, "containers": 0, "cache_records": 0})  # as on a cluster
         return 0
     containers = remove_leftovers(engine) + (remove_embedded(engine) if rows is None else 0)
-    cleaned = Store(engine).clean(None if rows is None else {(row.id, str(row.root)) for row in rows})
+    wheels = remove_wheels() if rows is None else 0
+    cleaned = LocalImages(engine).clean(None if rows is None else {(row.id, str(row.root)) for row in rows})
     images, records = cleaned.images, cleaned.cache_records
     remove_dead_folders()
     remove_folder(state_dir("shown"))
@@ -43,7 +44,7 @@ def clean_up(terminal: Terminal, rows: Sequence[Row] | None) -> int:
     )
     if cleaned.layer_bytes >= 1e6:
         terminal.say(f"Freed {size_text(cleaned.layer_bytes)} of layers on this machine.")
-    if rows is None and (wheels := remove_wheels(unused_days=0)):
+    if wheels:
         terminal.say(f"Removed {count(wheels, 'compiled wheel')} from this machine.")
     if rows is None and has_embedded_images(engine):
         terminal.say(f"What the embedded registry holds is kept. To delete that too: docker volume rm {VOLUME}")

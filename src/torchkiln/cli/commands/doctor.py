@@ -12,7 +12,7 @@ from torchkiln.engine.emulation import require_engine_runs
 from torchkiln.errors import KilnError, MachineError
 from torchkiln.lock.file import current_lock
 from torchkiln.pipeline.results import exit_code
-from torchkiln.pipeline.services import SANDBOX_LABEL, Services
+from torchkiln.pipeline.services import Services
 from torchkiln.progress import Progress
 from torchkiln.records.privacy import require_no_public_creation
 from torchkiln.row import Row
@@ -101,9 +101,8 @@ class _Doctor:
             self.report("engine", "warning", error.message, "Run `stage` elsewhere, and `push-all --no-build` here.")
             return False
         self.has_engine = True
-        store = "containerd" if engine.has_containerd_store else "classic"
-        sandbox = ", the sandbox" if SANDBOX_LABEL in (engine.info.get("Labels") or []) else ""
-        self.report("engine", "ok", f"Docker {engine.info['ServerVersion']}, {store} image store{sandbox}")
+        sandbox = ", the sandbox" if engine.is_sandbox else ""
+        self.report("engine", "ok", f"Docker {engine.info['ServerVersion']}, {engine.store_name} image store{sandbox}")
         for architecture in dict.fromkeys(row.target.architecture for row in rows) or [AMD64]:
             if architecture != engine.architecture:
                 self.emulation(architecture)
@@ -174,6 +173,6 @@ class _Doctor:
 
     def registry(self, name: str) -> None:
         if self.has_engine:
-            self.services.require_reachable([name])
+            self.services.engine.require_reachable([name])
         self.services.repository(name).check_push()
         self.report("registry", "ok", f"may push to {name}")

@@ -13,8 +13,9 @@ from pathlib import Path, PurePosixPath
 from torchkiln.errors import MachineError, RegistryError
 from torchkiln.oci import references
 from torchkiln.oci.connection import Connection
+from torchkiln.oci.copy import write_layout
 from torchkiln.oci.image import ImageConfig
-from torchkiln.oci.pulling import config_in_registry, download_layout, image_for_platform
+from torchkiln.oci.model import require_image
 from torchkiln.oci.registry import Repository
 from torchkiln.progress import Progress
 from torchkiln.row import Claims
@@ -85,7 +86,7 @@ class ApptainerRunner(Runner):
         found = repository.tagged(digest or tag)
         if found is None:
             raise RegistryError(f"{where} has no image {digest or tag}.", "Check the name.")
-        config = config_in_registry(repository, image_for_platform(repository, found, architecture.platform))
+        config = require_image(repository, found, architecture.platform).config
         return Subject(runner, config, f"Digest {found.digest}", found.digest)
 
     def find_gpus(self, claims: Claims, wanted: tuple[str, ...]) -> Gpus | NoGpu:
@@ -210,7 +211,7 @@ class ApptainerRunner(Runner):
                     raise KeyboardInterrupt
                 step.advance(done, manifest.size)
 
-            download_layout(repository, manifest, work / "layout", advance)
+            write_layout(repository, manifest, work / "layout", advance)
             step.summary = f"{size_text(manifest.size)} from {name}"
         return f"oci:{work / 'layout'}"
 

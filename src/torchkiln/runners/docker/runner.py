@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 from torchkiln.engine.client import Engine, connect
 from torchkiln.engine.containers import Access, ContainerSpec, Ended, NotStarted, run_container
-from torchkiln.engine.copies import bring_up_to_date
 from torchkiln.engine.emulation import require_engine_runs
 from torchkiln.engine.images import read_config
 from torchkiln.engine.leftovers import remove_leftovers
-from torchkiln.engine.transfer import pull
+from torchkiln.engine.transfer import bring_up_to_date, pull
 from torchkiln.errors import MachineError
 from torchkiln.oci import references
 from torchkiln.oci.connection import Connection

@@ -1,4 +1,4 @@
-"""All that shapes a source package's wheel, and the hash of it: the wheel's key."""
+"""Gathers everything that shapes a source package's wheel, and hashes it into the wheel's key."""
 
 import re
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class WheelSpec:
 
     @property
     def label(self) -> str:
-        """What names it in its layer and its build step."""
+        """Return the word that names this wheel in the image's history and in the content store."""
         return f"{self.name}=={self.key[:12]}"
 
 
@@ -44,7 +44,7 @@ def wheel_specs(row: Row, lock: Lock, arch_list: str) -> tuple[WheelSpec, ...]:
 
 
 def compile_base(row: Row) -> str:
-    """The row's own, so that the wheel asks for no newer glibc than the image has."""
+    """Return the base to compile on. It is the row's own, so that the wheel needs no newer glibc than the image has."""
     links_system_libraries = any(package.apt for package in row.source_packages)  # whose names differ on Ubuntu
     if NVIDIA_DEVEL.fullmatch(str(row.base)) and not links_system_libraries:
         return f"python:{row.python}-slim-bookworm"

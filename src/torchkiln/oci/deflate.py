@@ -9,9 +9,11 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from zlib_ng import zlib_ng
+
+from torchkiln.oci.model import Layer
 
 CHUNK = 1 << 20
 HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # no name and no time
@@ -29,7 +31,7 @@ class DamagedStream(Exception):
 
 
 class _Stream(ctypes.Structure):
-    """zlib-ng's `zng_stream`."""
+    """Mirrors zlib-ng's `zng_stream`."""
 
     _fields_ = (
         ("next_in", ctypes.c_char_p),
@@ -54,7 +56,7 @@ class _Ending:
 
 @cache
 def inflater() -> ctypes.CDLL | None:
-    """No Python binding stops at the end of a block, so this calls the C library inside zlib-ng's, if it can."""
+    """Return the C library inside zlib-ng's module, or None. No Python binding can stop at the end of a block."""
     stream = _Stream()
     try:
         library = ctypes.CDLL(zlib_ng.__file__)
@@ -78,7 +80,7 @@ class Gzip:
         self._write(HEADER)
 
     def store(self, data: bytes) -> None:
-        """With no compressor, so that the bytes are the same under any version of one."""
+        """Add data uncompressed, so that the bytes do not depend on the version of a compressor."""
         self._count(data)
         for start in range(0, len(data), LONGEST_STORED_BLOCK):
             block = data[start : start + LONGEST_STORED_BLOCK]
@@ -89,8 +91,12 @@ class Gzip:
         self._count(data)
         self._write(packer.compress(data) + packer.flush(zlib_ng.Z_SYNC_FLUSH))
 
+    def compress_file(self, source: IO[bytes]) -> None:
+        while chunk := source.read(CHUNK):
+            self.compress(chunk)
+
     def splice(self, source: BinaryIO, length: int, see: Callable[[Bytes], None]) -> None:
-        """Adds the deflate stream that starts at the position of `source`. `see` gets what it inflates to."""
+        """Add the deflate stream that starts at the position of `source`. `see` gets the bytes that it inflates to."""
         start = source.tell()
         ending = self._inflate(source, length, see)
         source.seek(start)
@@ -105,8 +111,11 @@ class Gzip:
         # An empty stored block, whose header takes three bits, brings the stream back to a whole byte.
         self._write(b"\0" * (ending.spare_bits < 3) + b"\0\0\xff\xff")
 
-    def close(self) -> None:
+    def close(self) -> Layer:
+        """End the member, and return it as a layer."""
         self._write(b"\1\0\0\xff\xff" + struct.pack("<II", self._crc, self.plain_size & 0xFFFFFFFF))
+        diff_id, digest = (f"sha256:{hasher.hexdigest()}" for hasher in (self.plain, self.packed))
+        return Layer(diff_id, digest, self.packed_size, self.plain_size)
 
     def _inflate(self, source: BinaryIO, length: int, see: Callable[[Bytes], None]) -> _Ending:
         library, stream = inflater(), _Stream()

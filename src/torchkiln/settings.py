@@ -1,4 +1,4 @@
-"""The variables that set how this machine handles layers. None of them changes what is in an image."""
+"""Reads the variables that set how this machine handles layers. None of them changes the files in an image."""
 
 import os
 import re
@@ -12,7 +12,7 @@ def engine_makes_layers() -> bool:
 
 
 def size_limit() -> float:
-    """Of the cache, in bytes."""
+    """Return the size limit of the content store, in bytes."""
     return 1e9 * float(_setting("TORCHKILN_CACHE_GB", "20", r"[0-9]{1,9}(\.[0-9]+)?", "a number, such as 20"))
 
 

@@ -79,7 +79,7 @@ def torch_needs_cxx20() -> bool:
 
 
 def cxx20_env(env: dict[str, str], folder: Path) -> dict[str, str]:
-    """Many a setup.py asks for C++17, which was torch's own standard when it was written."""
+    """Return variables that turn C++17 into C++20. Many packages ask for the standard that torch once used."""
     folder.mkdir()
     for name in ("c++", "g++", "gcc"):
         compiler = shutil.which(name, path=env["PATH"])
@@ -131,7 +131,7 @@ def source_folder(settings: dict[str, Any]) -> Path:
 
 
 def run_pip(arguments: list[str], env: dict[str, str], log: IO[bytes]) -> tuple[int, bool]:
-    """Its exit code, and whether a compiler was killed."""
+    """Run `pip wheel`, and return its exit code and whether a compiler was killed."""
     command = [sys.executable, "-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps", "--no-index"]
     command += ["--no-cache-dir", "--disable-pip-version-check", "--wheel-dir", "/tmp/built", *arguments]
     was_killed, has_ninja, started = False, False, 0
@@ -153,7 +153,7 @@ def run_pip(arguments: list[str], env: dict[str, str], log: IO[bytes]) -> tuple[
 
 
 def copy_with_stamp(wheel: Path, stamp: dict[str, object]) -> None:
-    """The stamp tells the gate what the wheel was compiled for."""
+    """Copy the wheel with a stamp, which tells the gate what it was compiled for."""
     text = json.dumps(stamp).encode()
     digest = base64.urlsafe_b64encode(hashlib.sha256(text).digest()).decode().rstrip("=")
     with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(OUT / wheel.name, "w") as target:

@@ -1,0 +1,279 @@
+"""Composes a row's image: the system image from buildx, then a layer for each group of wheels, then the rest.
+
+buildx runs only what needs the image's own programs: apt, the bytecode compiler, the installs from sdists and the
+finishing scripts. It never sees a library of the wheels. Meanwhile the wheels download, and the engine unpacks them.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
+
+from torchkiln.background import Background
+from torchkiln.building.builder import Builder, copy_file, from_engine, make_folder, write_file
+from torchkiln.building.dockerfile import layers_dockerfile, start_settings, workdir_settings
+from torchkiln.building.labels import RECIPE
+from torchkiln.building.spec import TEMPLATE
+from torchkiln.engine.archives import Loader, NotExported, export_for_loading, export_image
+from torchkiln.engine.images import platforms_in_registry, read_config
+from torchkiln.errors import ConfigError, KilnError
+from torchkiln.layers.download import Downloader, NotDownloaded
+from torchkiln.layers.groups import (
+    CompiledWheel,
+    Group,
+    find_overlaps,
+    groups_of,
+    in_install_order,
+    without_lost_files,
+)
+from torchkiln.layers.python import Python
+from torchkiln.layers.wheel import UnreadableWheel, site_packages
+from torchkiln.layers.wheels import WheelLayer, WheelLayers, write_sdists
+from torchkiln.lock.file import Pin
+from torchkiln.oci.deflate import Gzip
+from torchkiln.oci.model import Image, Layer
+from torchkiln.oci.store import ContentStore
+from torchkiln.progress import Progress
+from torchkiln.settings import engine_makes_layers
+from torchkiln.wording import count, quoted
+
+WORKERS = 6
+# These words start the entries of the image's history for the layers that torchkiln appends.
+WHEELS, BYTECODE, SDISTS, FINISH = "WHEELS", "BYTECODE", "SDISTS", "FINISH"
+
+NamedLayer = tuple[str, Layer]  # with its entry in the image's history
+
+
+class CannotCompose(Exception):
+    """Says why the builder has to install the wheels. The message completes "as ..."."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Tells a build about the upload that will follow it."""
+
+    known_layers: Mapping[str, Layer]  # those that the registry has already, by their diff ids
+    send_early: Callable[[Layer], object]  # called in any thread with each layer of wheels
+
+
+def compose(
+    builder: Builder,
+    store: ContentStore,
+    compiled: Sequence[CompiledWheel],
+    destination: Destination | None,
+    progress: Progress,
+) -> list[WheelLayer]:
+    """Compose the row's image, put it on the engine under its local name, and return its layers of wheels."""
+    row = builder.workspace.spec.row
+    if engine_makes_layers():
+        raise CannotCompose("TORCHKILN_LAYERS says so")
+    if row.dockerfile and not builder.sees_engine_images:
+        raise CannotCompose(f"a builder with the {builder.driver} driver cannot start from an image on the engine")
+    if row.dockerfile and "--pull=true" in builder.workspace.flags:
+        raise CannotCompose("a stage of the Dockerfile has the name of an image that it uses")
+    try:
+        with ExitStack() as stack:
+            return _compose(builder, store, compiled, destination, progress, stack)
+    except (NotDownloaded, NotExported, UnreadableWheel) as error:
+        raise CannotCompose(error.message) from None
+
+
+def _compose(
+    builder: Builder,
+    store: ContentStore,
+    compiled: Sequence[CompiledWheel],
+    destination: Destination | None,
+    progress: Progress,
+    stack: ExitStack,
+) -> list[WheelLayer]:
+    engine, workspace, spec = builder.engine, builder.workspace, builder.workspace.spec
+    python, python_build = _ask_python(builder)
+    start_layer = _layer_starter(builder, store, python, destination, stack)
+    making = [start_layer(group) for group in groups_of(spec.pins, compiled)]
+
+    system_id = _build_system(builder)
+    system = export_for_loading(engine, store, system_id)
+    created = datetime.now(timezone.utc).isoformat()
+    background = stack.enter_context(closing(Background(1)))
+    loader = Loader(engine, store, RECIPE, background.raise_if_cancelled)
+    loading = background.submit(partial(_load_early, builder, loader, system, making, created))
+    if destination:  # it is far quicker to export these layers now than later, from the whole image
+        export_image(engine, store, system_id, destination.known_layers)
+
+    for future in as_completed(making):  # so that a failure does not wait for the larger wheels
+        future.result()
+    install_order = [*(pin.name for pin in in_install_order(spec.pins)), *(wheel.name for wheel in compiled)]
+    wheels = _resolve_overlaps([future.result() for future in making], install_order, start_layer, progress)
+    sdists = _install_sdists(builder, store, wheels, install_order)
+    bytecode, finish = _compile_and_finish(builder, store, wheels, sdists, python_build)
+
+    image = system
+    for step, layer in [*map(_named, wheels), *bytecode, *sdists, finish]:
+        image = image.append(step, created, layer)
+    for step, fields in workdir_settings(spec.row.startup):
+        image = image.append(step, created, **fields)
+    with suppress(KilnError):  # the last load sends whatever is missing, or fails in the same way
+        loading.result()
+
+    if spec.row.dockerfile:
+        loader.load(image, name := f"{spec.local_name}-base")
+        builder.run(workspace.image_command(from_engine(name)))
+    else:
+        for step, fields in start_settings(spec.row.startup):
+            image = image.append(step, created, **fields)
+        labels = {**image.config.labels, **workspace.labels}
+        loader.load(image.append("LABEL", created, Labels=labels), spec.local_name)
+    return wheels
+
+
+def _ask_python(builder: Builder) -> tuple[Python, str]:
+    """Return which wheels the base's Python accepts, and its full version. Downloads can then start before apt runs."""
+    row = builder.workspace.spec.row
+    facts = json.loads((builder.export(layers_dockerfile(row), "torchkiln-export-facts") / "facts.json").read_bytes())
+    if facts["machine"] != row.target.architecture.uname:
+        advice = "Set `base` to an image that has it. A template can tell the platforms apart with {arch}."
+        raise ConfigError(f"The base {row.base} is for {facts['machine']}, and has no {row.platform}.", advice)
+    if facts["implementation"] != "cpython" or not facts["glibc"].startswith("2."):
+        raise CannotCompose("the base does not have both CPython and glibc")
+    python = Python(facts["minor"], facts["abi_flags"], int(facts["glibc"].split(".")[1]), facts["machine"])
+    if facts["folders"] != [f"/{site_packages(python.version)}"]:
+        raise CannotCompose(f"the base's Python keeps its packages in {' and '.join(facts['folders'])}")
+    return python, facts["version"]
+
+
+def _layer_starter(
+    builder: Builder, store: ContentStore, python: Python, destination: Destination | None, stack: ExitStack
+) -> Callable[[Group], "Future[WheelLayer]"]:
+    """Return a function that starts to make a group's layer in the background."""
+    workspace, step = builder.workspace, builder.step
+    write_file(workspace.folder / "ca.pem", workspace.network.ca_bundle)
+    downloader = stack.enter_context(closing(Downloader(workspace.network, workspace.folder / "ca.pem")))
+    background = stack.enter_context(closing(Background(WORKERS)))
+    downloaded, counting = dict.fromkeys(workspace.spec.pins, 0), threading.Lock()
+    total = sum(pin.size for pin in downloaded)
+
+    def advance(pin: Pin, size: int) -> None:
+        background.raise_if_cancelled()
+        if size:
+            with counting:
+                downloaded[pin] = min(size, pin.size)
+                step.advance(sum(downloaded.values()), total)
+
+    layers = WheelLayers(store, downloader, python, advance)
+
+    def make(group: Group) -> WheelLayer:
+        made = layers.make(group)
+        step.log(f"{' '.join(group.labels)}: {'cached' if made.was_cached else 'made'} {made.layer.digest}")
+        if destination:
+            destination.send_early(made.layer)
+        return made
+
+    return lambda group: background.submit(partial(make, group))
+
+
+def _build_system(builder: Builder) -> str:
+    """Build the base with Python, the system packages and the variables, and return the image's id."""
+    workspace = builder.workspace
+    name = f"{workspace.spec.local_name}-system"
+    # The empty label lets every Loader find these layers, and claims no recipe.
+    flags = ["--target=torchkiln-environment", "--load", f"--tag={name}", f"--label={RECIPE}="]
+    builder.run(workspace.command(layers_dockerfile(workspace.spec.row), *flags, name="system.Dockerfile"))
+    return read_config(builder.engine, name).reference
+
+
+def _load_early(
+    builder: Builder, loader: Loader, image: Image, making: Sequence["Future[WheelLayer]"], created: str
+) -> None:
+    """Load the image as it grows. The engine unpacks one layer at a time, which takes longest of all."""
+    for future in making:
+        step, layer = _named(future.result())
+        image = image.append(step, created, layer)
+        if loader.missing_layers(image):
+            loader.load(image, f"{builder.workspace.spec.local_name}-{len(image.layers)}")
+            builder.step.log(f"{layer.digest}: loaded")
+
+
+def _resolve_overlaps(
+    wheels: Sequence[WheelLayer],
+    install_order: Sequence[str],
+    start_layer: Callable[[Group], "Future[WheelLayer]"],
+    progress: Progress,
+) -> list[WheelLayer]:
+    """Tell the user where wheels have different files at one path, and remake any layer that hides a winner's file."""
+    overlaps = find_overlaps({name: files for made in wheels for name, files in made.checksums.items()}, install_order)
+    for overlap in overlaps:
+        example = overlap.paths[0].split("/site-packages/", 1)[-1]
+        progress.note(
+            f"{overlap.winner} is installed after {overlap.loser}, and overwrites {count(len(overlap.paths), 'file')} "
+            f"of it with different contents, such as {quoted(example)}."
+        )
+    groups = without_lost_files([made.group for made in wheels], overlaps)
+    return [start_layer(group).result() if group.left_out else made for made, group in zip(wheels, groups, strict=True)]
+
+
+def _install_sdists(
+    builder: Builder, store: ContentStore, wheels: Sequence[WheelLayer], install_order: Sequence[str]
+) -> list[NamedLayer]:
+    """Return the layer of the packages that have no wheel, if there are any."""
+    pins = [pin for made in wheels for pin in made.sdists]
+    if not pins:
+        return []
+    builder.workspace.add_packages(pins, {})
+    output = builder.export(layers_dockerfile(builder.workspace.spec.row), "torchkiln-export-sdists")
+    checksums = {name: files for made in wheels for name, files in made.checksums.items()}
+    layer = store.put_layer(partial(write_sdists, output / "sdists.tar", checksums, install_order))
+    return [(" ".join([SDISTS, *(pin.name for pin in pins)]), layer)]
+
+
+def _compile_and_finish(
+    builder: Builder, store: ContentStore, wheels: Sequence[WheelLayer], sdists: Sequence[NamedLayer], python_build: str
+) -> tuple[list[NamedLayer], NamedLayer]:
+    """Return the layers of bytecode, and the layer of what the finishing scripts add. One build makes them all.
+
+    The large wheels share one layer of bytecode, and each group of small wheels has its own.
+    """
+    files, spec = builder.workspace.files, builder.workspace.spec
+    large = [made for made in wheels if made.group.is_large]
+    batches = [batch for batch in [large, *([made] for made in wheels if not made.group.is_large)] if batch]
+    keys = [[BYTECODE, spec.parts[TEMPLATE], python_build, [made.sources.diff_id for made in each]] for each in batches]
+    labels = [[label for made in batch for label in made.group.labels] for batch in batches]
+    cached = [store.find_layer(store.get_note(key, each), each) for key, each in zip(keys, labels, strict=True)]
+
+    def add_tars(layers: Sequence[Layer], folder: str) -> None:
+        for number, layer in enumerate(layers):
+            copy_file(store.path(layer.digest), files / folder / f"{number:04}.tar.gz")
+
+    make_folder(files / "sources")
+    for number, batch in enumerate(batches):
+        if not cached[number]:
+            add_tars([made.sources for made in batch], f"sources/{number}")
+    add_tars([*(made.listing for made in wheels), *(layer for _, layer in sdists)], "listings")
+    flags = ["--build-arg=TORCHKILN_TOOL_STAGE=torchkiln-native-python"] if _can_avoid_emulation(builder) else []
+    output = builder.export(layers_dockerfile(spec.row), "torchkiln-export-layers", *flags)
+
+    def keep(name: str, labels: Sequence[str]) -> Layer:
+        with (output / name).open("rb") as tar:
+            return store.put_layer(partial(Gzip.compress_file, source=tar), labels)
+
+    bytecode = []
+    for number, key in enumerate(keys):
+        layer = cached[number] or keep(f"{number}.tar", labels[number])
+        store.put_note(key, layer.diff_id, labels[number])
+        bytecode.append((BYTECODE, layer))
+    return bytecode, (f"{FINISH} links, users and login files", keep("finish.tar", ()))
+
+
+def _can_avoid_emulation(builder: Builder) -> bool:
+    """Return whether the row is for another CPU than the engine's, and its base exists for the engine's too."""
+    row, own = builder.workspace.spec.row, builder.engine.architecture
+    if row.builder or own is None or own == row.target.architecture:
+        return False
+    return own.platform in platforms_in_registry(builder.engine, str(row.base))
+
+
+def _named(made: WheelLayer) -> NamedLayer:
+    return " ".join([WHEELS, *made.group.labels]), made.layer

@@ -1,1 +1,0 @@
-"""Compiles `source_packages` into wheels, and keeps those on this machine."""

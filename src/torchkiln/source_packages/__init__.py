@@ -1,0 +1,1 @@
+"""Reads, locks and compiles the packages that a row builds from source."""
