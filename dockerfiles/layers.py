@@ -94,6 +94,7 @@ def extract(folder: Path, root: Path) -> None:
                 else:
                     target.mkdir(exist_ok=True)
                     target.chmod(entry.mode)
+                    os.chown(target, entry.uid, entry.gid)
 
 
 def bytecode() -> None:

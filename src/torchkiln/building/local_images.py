@@ -18,7 +18,7 @@ from torchkiln.engine.client import Engine
 from torchkiln.errors import MachineError
 from torchkiln.files import state_dir, write_atomically
 from torchkiln.layers.groups import label_of
-from torchkiln.oci.store import evict, is_locked, locked, locked_if_free, release
+from torchkiln.oci.store import evict, is_locked, lease_owners, locked, locked_if_free, release
 
 FORMAT = 1
 # These values are passed to the engine and to buildx, so a damaged file must not supply others.
@@ -108,7 +108,8 @@ class LocalImages:
                 if note.root == str(spec.row.root) and images.find_id(self.engine, name) is None:
                     self._free_cache(note, keep=wanted)
                     release([name], keep=wanted)
-                    if not note.cache and not any(images.find_id(self.engine, each) for each in note.names):
+                    has_images = any(images.find_id(self.engine, each) for each in note.names)
+                    if not (note.cache or has_images or name in lease_owners()):
                         del notes[name]
 
     def clean(self, rows: set[tuple[str, str]] | None) -> Cleaned:
