@@ -13,7 +13,7 @@ from support.in_process import run_here
 from support.pins import assert_pinned
 from support.project import Project
 from support.sandbox import ROOT
-from torchkiln.build.spec import build_spec
+from torchkiln.building.spec import build_spec
 from torchkiln.gate.identity import gate_id
 from torchkiln.lock.file import current_lock, lock_path
 
@@ -40,7 +40,7 @@ def shown(project, row):
     """The files of a build are long, so their hashes stand for them."""
     document = run_here(project, "show", "--only", row.id, "--json").expect(0).row
     (dockerfile,) = [Path(word.partition("=")[2]) for word in document["command"] if word.startswith("--file=")]
-    pins = sorted(dockerfile.parent.glob("files/pins/**/*.txt"))
+    pins = sorted([*dockerfile.parent.glob("files/packages/pins.json"), *dockerfile.parent.glob("files/*.txt")])
     return document | {
         "dockerfile": sha256(document["dockerfile"].encode()),
         "pins": sha256(b"".join(path.name.encode() + path.read_bytes() for path in pins)),

@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-from torchkiln.build.labels import OCI, RECIPE, inputs_of
+from torchkiln.building.labels import OCI, RECIPE, inputs_of
 from torchkiln.matrix.templates import SHORT_SHA, Stamps, sha_of
 from torchkiln.oci.answers import DIGEST
-from torchkiln.oci.pulling import Remote
+from torchkiln.oci.model import Image
 from torchkiln.records.kinds import name_hash, timed_key
 from torchkiln.records.receipts import Pass
 from torchkiln.row import Row
@@ -73,7 +73,7 @@ class _File(BaseModel):
     entries: list[Entry]
 
 
-def entry_for(row_id: str, image: Remote, tested: Pass | None, tags: Iterable[str], index: str | None) -> Entry:
+def entry_for(row_id: str, image: Image, tested: Pass | None, tags: Iterable[str], index: str | None) -> Entry:
     """Return a history entry made from an image's own labels. Its time is the time of the build."""
     labels = image.config.labels
     inputs = inputs_of(labels)

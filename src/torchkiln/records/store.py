@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from torchkiln.errors import ConfigError, RegistryError
 from torchkiln.oci.connection import Denied, Refused
-from torchkiln.oci.pulling import Remote, find_image
+from torchkiln.oci.copy import copy_image
+from torchkiln.oci.model import Image, find_image
 from torchkiln.oci.references import is_on_docker_hub, normalised
 from torchkiln.oci.registry import Repository
 from torchkiln.parallel import parallel_map
@@ -119,15 +120,15 @@ class Records:
         for repository in self.sources:
             repository.check_push()
 
-    def find_image(self, digest: str) -> Remote | None:
+    def find_image(self, digest: str) -> Image | None:
         return find_image(self.sources, digest)
 
-    def keep_image(self, image: Remote) -> None:
+    def keep_image(self, image: Image) -> None:
         """Tag an image or an index in every records repository, to protect it from garbage collection."""
         for home in self.homes:
             if not IMAGE.exists(home, short(image.manifest.digest)):
-                if home is not image.repository:
-                    home.copy_contents(image.repository, image.manifest)
+                if home is not image.source:
+                    copy_image(image, home)
                 IMAGE.write(home, short(image.manifest.digest), image.manifest)
 
     def entries(self) -> list[Entry]:

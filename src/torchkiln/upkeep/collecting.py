@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
-from torchkiln.build.bases import base_names
-from torchkiln.build.labels import WHEELS, inputs_of
+from torchkiln.building.bases import base_names
+from torchkiln.building.labels import WHEELS, inputs_of
 from torchkiln.errors import RegistryError
+from torchkiln.oci.answers import config_in
 from torchkiln.oci.connection import Refused
 from torchkiln.oci.manifest import Manifest, short_digest
 from torchkiln.oci.references import split_image
@@ -127,7 +128,7 @@ def _with_manifest(repository: Repository, stored: Stored) -> Stored | None:
 def _with_config(repository: Repository, stored: Stored, for_wheels: bool) -> Stored:
     if not stored.config or not (for_wheels or stored.kind in ("image", "staged")):
         return stored
-    config = repository.config_of(repository.manifest(stored.digest))
+    config = config_in(repository.config_blob(repository.manifest(stored.digest)))
     labels = (config.get("config") or {}).get("Labels") or {}
     inputs = inputs_of(labels)
     built = inputs.built if inputs else None

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from torchkiln.build.inside.compile import COMMAND, KILLED, cxx20_env, job_count
-from torchkiln.build.source.compiler import Counting
-from torchkiln.build.source.failures import compile_failure
 from torchkiln.progress import Step
+from torchkiln.source_packages.compile_inside import COMMAND, KILLED, cxx20_env, job_count
+from torchkiln.source_packages.compiling import Counting, compile_failure
 from torchkiln.source_packages.known_packages import needs_of
 
 AROUND = """\

@@ -1,1 +1,0 @@
-"""From a row and its lock to an image on the engine."""

@@ -1,0 +1,1 @@
+"""Builds an image on the engine from a row and its lock."""
