@@ -235,7 +235,10 @@ def _require_context(spec: BuildSpec, log_steps: Sequence[str], *, failed: bool)
 
 
 def _inherited(steps: Sequence[re.Match[str]]) -> list[re.Match[str]]:
-    """Return the ONBUILD steps. Newer builders mark them, and older ones leave them out of the stage's total."""
+    """Return the steps that come from a stage's base: its FROM and any ONBUILD steps.
+
+    Newer builders mark the ONBUILD steps, and older ones leave them out of the stage's total.
+    """
     surplus: dict[str, int] = {}
     for step in steps:
         surplus[step["stage"]] = max(surplus.get(step["stage"], 0), int(step["number"]) - int(step["total"]))

@@ -16,7 +16,7 @@ from functools import partial
 from torchkiln.background import Background
 from torchkiln.building.builder import Builder, copy_file, from_engine, make_folder, write_file
 from torchkiln.building.dockerfile import layers_dockerfile, start_settings, workdir_settings
-from torchkiln.building.labels import RECIPE
+from torchkiln.building.labels import INPUTS, RECIPE
 from torchkiln.building.spec import TEMPLATE
 from torchkiln.engine.archives import Loader, NotExported, export_for_loading, export_image
 from torchkiln.engine.images import platforms_in_registry, read_config
@@ -239,7 +239,8 @@ def _compile_and_finish(
     files, spec = builder.workspace.files, builder.workspace.spec
     large = [made for made in wheels if made.group.is_large]
     batches = [batch for batch in [large, *([made] for made in wheels if not made.group.is_large)] if batch]
-    keys = [[BYTECODE, spec.parts[TEMPLATE], python_build, [made.sources.diff_id for made in each]] for each in batches]
+    compiler = [spec.parts[TEMPLATE], python_build, json.loads(builder.workspace.labels[INPUTS])["bases"]]
+    keys = [[BYTECODE, compiler, [made.sources.diff_id for made in batch]] for batch in batches]
     labels = [[label for made in batch for label in made.group.labels] for batch in batches]
     cached = [store.find_layer(store.get_note(key, each), each) for key, each in zip(keys, labels, strict=True)]
 

@@ -1,4 +1,4 @@
-"""One container's life on a Docker engine: made, filled, run under a time limit, and always removed."""
+"""Runs one container on a Docker engine: creates it, copies files in, waits under a time limit, and removes it."""
 
 import io
 import signal
@@ -39,7 +39,7 @@ class ContainerSpec:
 
 @dataclass(frozen=True)
 class Devices:
-    """Docker's device request, which is what --gpus and a CDI --device come to."""
+    """Describes Docker's device request, which is what --gpus and a CDI --device are turned into."""
 
     driver: str
     device_ids: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Devices:
 
 @dataclass(frozen=True)
 class Access:
-    """What a container asks of the engine in order to get GPUs."""
+    """Describes what a container asks of the engine in order to get GPUs."""
 
     request: Devices | None = None
     runtime: str | None = None
@@ -132,7 +132,7 @@ def _finish(engine: Engine, name: str, spec: ContainerSpec) -> Ended:
 
 
 def bounded(chunks: Iterable[bytes], head: int = OUTPUT_HEAD, tail: int = OUTPUT_TAIL) -> str:
-    """The start and the end of an output of any length."""
+    """Return the start and the end of an output of any length."""
     kept = bytearray()
     dropped = 0
     for chunk in chunks:
@@ -147,7 +147,7 @@ def bounded(chunks: Iterable[bytes], head: int = OUTPUT_HEAD, tail: int = OUTPUT
 
 
 def archive(path: str, files: Mapping[str, bytes], mode: int = 0o444) -> bytes:
-    """A tar of one folder, which any user can read."""
+    """Return a tar of one folder with these files, which any user can read."""
     buffer = io.BytesIO()
     folder = tarfile.TarInfo(path.lstrip("/"))
     folder.type, folder.mode = tarfile.DIRTYPE, 0o755
@@ -162,7 +162,7 @@ def archive(path: str, files: Mapping[str, bytes], mode: int = 0o444) -> bytes:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Puts off one Ctrl-C or SIGTERM until the block ends. A second goes through, in case the engine hangs."""
+    """Delay one Ctrl-C or SIGTERM until the block ends. A second goes through, in case the engine hangs."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -50,7 +50,7 @@ print("GATE_FILES", any(not name.startswith((".", "README")) for name in os.list
 
 @dataclass(frozen=True)
 class Report:
-    """What the watcher had seen when the container ended."""
+    """Lists what the watcher had seen when the container ended."""
 
     exec_error: str | None = None
     reads_input: bool = False
@@ -70,7 +70,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Start:
-    """The result of starting an image."""
+    """Describes the result of starting an image."""
 
     summary: str
     findings: tuple[Finding, ...] = ()

@@ -1,4 +1,4 @@
-"""The names of the gate's checks, kept here so that `plan` can validate `waive` without importing the gate."""
+"""Lists the names of the gate's checks, so that `plan` can validate `waive` without importing the gate."""
 
 # Waiving one of these would let a tag lie, or an image pass unseen.
 UNWAIVABLE: frozenset[str] = frozenset(

@@ -1,4 +1,4 @@
-"""An image's configuration, in one form whichever place holds the image."""
+"""Defines an image's config in one form, whether the image is on an engine or in a registry."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class HealthCheck:
-    """The command with which the engine asks a container whether it is healthy."""
+    """Describes the command with which the engine asks a container whether it is healthy."""
 
     command: tuple[str, ...]  # with the image's shell before it, if it was written in shell form
     timeout: float = 30
@@ -35,7 +35,7 @@ class ImageConfig:
     def of(
         cls, reference: str, platform: str, settings: Mapping[str, Any], history: Iterable[str], diff_ids: Iterable[str]
     ) -> "ImageConfig":
-        """`settings` is the image's `Config`, which an engine and a registry give in the same form."""
+        """Create a config from `settings`, the `Config` object that an engine and a registry give in the same form."""
         return cls(
             reference=reference,
             platform=platform,

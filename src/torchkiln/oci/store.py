@@ -145,6 +145,8 @@ class ContentStore:
             gzip = Gzip(file)
             write(gzip)
             layer = gzip.close()
+            if known := self.find_layer(layer.diff_id, labels):  # a registry may have that blob already
+                return known
             self.keep(file, layer.digest, labels)
         self.put_note(layer.diff_id, asdict(layer), labels)
         return layer
@@ -184,6 +186,10 @@ class ContentStore:
             file.close()
             os.replace(file.name, path)
 
+    def lease_blob(self, digest: str) -> None:
+        """Keep a blob that another owner has stored for as long as this owner needs it."""
+        self._lease(self.path(digest), ())
+
     def extend_lease(self, days: float) -> None:
         """Keep the files used so far for this long, even unlocked. The lease's modification time is its end."""
         end = time.time() + days * 86400
@@ -192,9 +198,13 @@ class ContentStore:
 
     def _lease(self, path: Path, labels: Sequence[str]) -> Path:
         """Add a file to the lease before looking at it, so that no other run evicts it between the look and the use."""
-        with _store_lock(), _lease_path(self._owner).open("a", encoding="utf-8") as lease:
+        with _store_lock():
+            end = _lease_end(self._owner)
+            with _lease_path(self._owner).open("a", encoding="utf-8") as lease:
+                lease.write(" ".join([f"\n{path.parent.name}/{path.name}", *labels]))
+            if end:  # writing has reset it
+                os.utime(_lease_path(self._owner), (end, end))
             path.parent.mkdir(exist_ok=True)
-            lease.write(" ".join([f"\n{path.parent.name}/{path.name}", *labels]))
             with suppress(FileNotFoundError):
                 os.utime(path)
         return path
@@ -210,14 +220,19 @@ def lease_owners() -> list[str]:
 
 
 def evict(limit: float) -> int:
-    """Remove files until the store has `limit` bytes or only active leases are left. Return the bytes freed."""
+    """Remove files until the store has `limit` bytes or only active leases are left. Return the bytes freed.
+
+    The files of an extended lease do not count toward the limit, or they would leave no room for the rest.
+    """
     root = store_folder()
     with _store_lock():
         leases = _read_leases()
-        active = {owner for owner in leases if is_locked(owner) or _lease_path(owner).stat().st_mtime > time.time() + 1}
+        extended = {owner for owner in leases if _lease_end(owner)}
+        active = extended.union(filter(is_locked, leases))
+        uncounted = {root / name for owner in extended for name in leases[owner]}
         kept = {root / name for owner in active for name in leases[owner]}
         files = [(status, path) for folder in EVICTED for path in root.glob(f"{folder}/*") if (status := _stat(path))]
-        total = left = sum(status.st_size for status, _ in files)
+        total = left = sum(status.st_size for status, path in files if path not in uncounted)
         for status, path in sorted(files, key=lambda pair: pair[0].st_mtime_ns):
             if path not in kept and (left > limit or not limit):
                 path.unlink(missing_ok=True)
@@ -271,6 +286,12 @@ def _stat(path: Path) -> os.stat_result | None:
 
 def _lease_path(owner: str) -> Path:
     return state_dir("layers", "leases") / quote(owner, safe="")
+
+
+def _lease_end(owner: str) -> float | None:
+    """Return the time to which a lease was extended, unless that has passed."""
+    status = _stat(_lease_path(owner))
+    return status.st_mtime if status and status.st_mtime > time.time() + 1 else None
 
 
 def _read_leases() -> dict[str, Lease]:

@@ -191,7 +191,7 @@ def _build(work: Work, plan: Plan) -> Candidate:
             progress.warn(f"No registry gave {name}, so this engine's own copy is used.")
     needs_registry = work.options.goal in ("stage", "publish")
     readable = partial(_repositories_with_wheels, work)
-    sources = WheelSources(services.local, services.base, readable, work.records, needs_registry, progress)
+    sources = WheelSources(services.local, work.store, services.base, readable, work.records, needs_registry, progress)
     with compiled_wheels(spec, sources) as compiled, progress.step("build") as step:
         destination = _destination(work, {name: base.digest for name, base in bases.items()})
         build = Build(spec, bases, services.local, work.store, compiled, destination, plan.expired, progress)

@@ -83,7 +83,10 @@ def take_inventory(
     local: LocalImages | None,
     progress: Progress,
 ) -> Inventory:
-    """Find the row's images. Without `bases`, one is up to date by its recipe alone, and only the newest counts."""
+    """Find the row's images on the engine and in its repositories.
+
+    `bases` is None under --no-build. An image is then up to date by its recipe alone, and only the newest counts.
+    """
     images: dict[str, Candidate] = {}
 
     def look(remote: Image) -> Candidate:

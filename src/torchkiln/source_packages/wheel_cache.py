@@ -49,6 +49,7 @@ class WheelSources:
     """Lists the places where a row's wheels can come from, and where they are shared."""
 
     local: LocalImages
+    store: ContentStore  # the row's own view of it
     find_base: Callable[[str], Base]
     readable: Callable[[], list[Repository]]  # called only if this machine lacks a wheel
     records: Records  # where this run writes, if anywhere
@@ -87,6 +88,7 @@ def compiled_wheels(spec: BuildSpec, sources: WheelSources) -> Iterator[list[Com
                         with progress.step("compile") as step:
                             path = ready.compile(wheel, folder, step)
                     stored = _keep(wheel, path, _own_trust())
+                sources.store.lease_blob(stored.digest)  # so that `clean` leaves it until the row is built
             _share(wheel, stored, sources.records, progress, replace=is_new)  # at once, as the row may still fail
             check_requirements(spec, wheel, stored)
             found.append(stored)
@@ -96,8 +98,9 @@ def compiled_wheels(spec: BuildSpec, sources: WheelSources) -> Iterator[list[Com
 def share_wheels(spec: BuildSpec, records: Records, progress: Progress) -> None:
     """Upload the wheels of an image that an earlier run has built without a registry."""
     for wheel in spec.wheels:
-        if stored := find_wheel(wheel):
-            _share(wheel, stored, records, progress, replace=False)
+        with locked(OWNER + wheel.key):
+            if stored := find_wheel(wheel):
+                _share(wheel, stored, records, progress, replace=False)
 
 
 def find_wheel(wheel: WheelSpec) -> CompiledWheel | None:
