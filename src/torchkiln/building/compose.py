@@ -96,13 +96,14 @@ def _compose(
     making = [start_layer(group) for group in groups_of(spec.pins, compiled)]
 
     system_id = _build_system(builder)
-    system = export_for_loading(engine, store, system_id)
+    if destination:  # it is far quicker to export these layers now than later, from the whole image
+        system = export_image(engine, store, system_id, destination.known_layers)
+    else:
+        system = export_for_loading(engine, store, system_id)
     created = datetime.now(timezone.utc).isoformat()
     background = stack.enter_context(closing(Background(1)))
     loader = Loader(engine, store, RECIPE, background.raise_if_cancelled)
     loading = background.submit(partial(_load_early, builder, loader, system, making, created))
-    if destination:  # it is far quicker to export these layers now than later, from the whole image
-        export_image(engine, store, system_id, destination.known_layers)
 
     for future in as_completed(making):  # so that a failure does not wait for the larger wheels
         future.result()
