@@ -113,12 +113,17 @@ def blame_from_output(outcome: Outcome, *, on_gpu: bool) -> None:
         raise MachineError(f"The GPU failed: {broken[0]}.", "Name another card with `gpu`.", output=output)
 
 
+def is_stand_ins_fault(outcome: Outcome, said: str) -> bool:
+    """Return whether these words of a failure may be due to a cluster running the image as a different user."""
+    user = outcome.replaced_user
+    return bool(user and (SHUT_OUT.search(said) or (user != "root" and NOT_AT_HOME.search(said))))
+
+
 def blame_stand_in(outcome: Outcome, said: str) -> None:
     """Raise MachineError if the failure may be due to a cluster running the image as a different user."""
-    user = outcome.replaced_user
-    if user and (SHUT_OUT.search(said) or (user != "root" and NOT_AT_HOME.search(said))):
+    if is_stand_ins_fault(outcome, said):
         raise MachineError(
-            f"The image failed under a stand-in for its own user, {user}, so it has not been judged.",
+            f"The image failed under a stand-in for its own user, {outcome.replaced_user}, so it has not been judged.",
             outcome.replaced_user_hint,
             output=said,
         )

@@ -20,7 +20,7 @@ from torchkiln.gate.command_output import (
     CommandOutput,
 )
 from torchkiln.gate.findings import Finding, listed
-from torchkiln.gate.host_faults import NOT_AT_HOME, SHUT_OUT
+from torchkiln.gate.host_faults import is_stand_ins_fault
 from torchkiln.gate.launcher import Launcher, load_scripts, read_report, without_markers
 from torchkiln.gate.probe.credentials import scrub
 from torchkiln.oci.image import HealthCheck, ImageConfig
@@ -224,7 +224,7 @@ class Run:
         """Return why the failure says nothing about the image, if the gate's own limits may have caused it."""
         if need := self._need():
             return f"it needs {need}"
-        if self.outcome.replaced_user and (self._is_stand_ins_fault(self.cause) or not self._lacks_code()):
+        if self.outcome.replaced_user and (is_stand_ins_fault(self.outcome, self.cause) or not self._lacks_code()):
             return f"it exited under a stand-in for its user, {self.outcome.replaced_user}"
         if path := self._path_to_mount():
             return f"it needs a mounted folder, for {path}"
@@ -243,10 +243,6 @@ class Run:
             if name not in (*self.image.env, *SET_BY_THE_SHELL) and f"{name}=" not in command:
                 return f"the variable {name}"
         return self.output.need
-
-    def _is_stand_ins_fault(self, cause: str) -> bool:
-        user = self.outcome.replaced_user
-        return bool(user and (SHUT_OUT.search(cause) or (user != "root" and NOT_AT_HOME.search(cause))))
 
     def _path_to_mount(self) -> str | None:
         """Return the path that the command failed on, if users are meant to mount it."""
@@ -283,7 +279,7 @@ class Run:
     def _health_findings(self) -> Iterator[Finding]:
         report = self.report
         said = scrub(report.health_output, self.image.env)
-        if report.healthy or (not self.on_gpu and NEEDS_GPU.search(said)) or self._is_stand_ins_fault(said):
+        if report.healthy or (not self.on_gpu and NEEDS_GPU.search(said)) or is_stand_ins_fault(self.outcome, said):
             return
         if report.health_cannot_run or COMMAND_NOT_FOUND.search(said) or CODE_CANNOT_LOAD.search(said):
             seen = f"The health check cannot run, so the container is never healthy: {said}"
