@@ -4,6 +4,7 @@ import json
 import os
 import ssl
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,30 @@ def test_the_history_names_the_right_layers_on_a_base_of_the_users_own(project, 
     history = project.docker("history", "--no-trunc", "--format={{.Size}} {{.CreatedBy}}", ran.row["image"])
     assert [line.split()[0][:2] for line in history.splitlines() if "noisy" in line] in (["3M"], ["3."])
     assert "other packages 3." in ran.err and "apt's packages" not in ran.err
+    project.run("clean", "--file", "versions.toml")
+    project.docker("rmi", base)
+
+
+def test_torch_is_downloaded_once_and_before_buildx_is_done_with_the_base(project, index):
+    def downloads():
+        return [path for path in index.requests if path.startswith("/cu113/torch-") and path.endswith(".whl")]
+
+    def answer_once_torch_is_asked_for(handler):
+        deadline = time.monotonic() + 60
+        while not downloads() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        answers.append(len(downloads()))
+        handler.reply(200)
+
+    answers, base = [], f"{unique()}:1"
+    with serving(answer_once_torch_is_asked_for) as address:
+        wait = f"ONBUILD RUN python -c \"import urllib.request as web; web.urlopen('http://{address}')\""
+        project.write("base/Dockerfile", f"FROM python:3.10-slim-bookworm\n{wait}\n")
+        project.docker("buildx", "build", "--load", "--tag", base, "base")
+        project.write("versions.toml", f'base = "{base}"\n{OLD_ROW}').run("lock").expect(0)
+        index.requests.clear()
+        ran = project.run("build", "--locked").expect(0)
+    assert answers[0] == len(downloads()) == 1 and "0 of 1 wheels cached" in ran.out
     project.run("clean", "--file", "versions.toml")
     project.docker("rmi", base)
 

@@ -133,8 +133,8 @@ def require_room(engine: Engine, spec: BuildSpec, bases: Mapping[str, Base], *, 
     if composed:
         here = host_bytes(spec)
         new = [pin.size for pin in spec.pins if _stored_layer(spec, pin) not in loaded]
-    # The builder keeps a copy of each wheel's files. A load needs a copy only of the layer that it is unpacking.
-    copies = max(new, default=0) if composed else sum(new)
+    # The builder keeps a copy of each wheel's files. Loads need copies only of the two layers under way.
+    copies = sum(sorted(new)[-2:]) if composed else sum(new)
     download = sum(new) + _bytes_of_bases(engine, spec.row.platform, bases, loaded)
     there = SYSTEM_BYTES + disk.bytes_to_store(engine, download, download * UNPACKED) + copies * UNPACKED
     folder = store_folder()

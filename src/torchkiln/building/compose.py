@@ -5,13 +5,14 @@ finishing scripts. It never sees a library of the wheels. Meanwhile the wheels d
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 
+from torchkiln import compat
 from torchkiln.background import Background
 from torchkiln.building.builder import Builder, copy_file, from_engine, make_folder, write_file
 from torchkiln.building.dockerfile import layers_dockerfile, start_settings, workdir_settings
@@ -39,10 +40,12 @@ from torchkiln.oci.deflate import Gzip
 from torchkiln.oci.model import Image, Layer
 from torchkiln.oci.store import ContentStore
 from torchkiln.progress import Progress
+from torchkiln.row import Row
 from torchkiln.settings import engine_makes_layers
 from torchkiln.wording import count, quoted
 
 WORKERS = 6
+LIKELY_GLIBC = 36  # the minor version, as in the default base
 # These words start the entries of the image's history for the layers that torchkiln appends.
 WHEELS, BYTECODE, SDISTS, FINISH = "WHEELS", "BYTECODE", "SDISTS", "FINISH"
 
@@ -97,9 +100,11 @@ def _compose(
     engine, workspace, spec = builder.engine, builder.workspace, builder.workspace.spec
     phases = Phases(builder.step, spec.pins)
     phases.enter("preparing Python")
+    groups = groups_of(spec.pins, compiled)
+    start_layer_for = _layer_starter(builder, store, groups, destination, for_other_pythons, phases, stack)
     python, python_build = _ask_python(builder)
-    start_layer = _layer_starter(builder, store, python, destination, for_other_pythons, phases, stack)
-    making = [start_layer(group) for group in groups_of(spec.pins, compiled)]
+    start_layer = partial(start_layer_for, python)
+    making = list(map(start_layer, groups))
 
     phases.enter("installing system packages")
     if destination:
@@ -112,7 +117,7 @@ def _compose(
     created = datetime.now(timezone.utc).isoformat()
     background = stack.enter_context(closing(Background(1)))
     loader = Loader(engine, store, RECIPE, background.raise_if_cancelled, is_built_on=bool(spec.row.dockerfile))
-    loading = background.submit(partial(_load_early, builder, loader, system, making, created))
+    loading = background.submit(partial(loader.load_growing, _growing(system, spec.local_name, making, created)))
 
     phases.enter("making layers")
     for future in as_completed(making):  # so that a failure does not wait for the larger wheels
@@ -145,7 +150,7 @@ def _compose(
 
 
 def _ask_python(builder: Builder) -> tuple[Python, str]:
-    """Return which wheels the base's Python accepts, and its full version. Downloads can then start before apt runs."""
+    """Return which wheels the base's Python accepts, and its full version. buildx pulls the base for this."""
     row = builder.workspace.spec.row
     facts = json.loads((builder.export(layers_dockerfile(row), "torchkiln-export-facts") / "facts.json").read_bytes())
     if facts["machine"] != row.target.architecture.uname:
@@ -159,36 +164,48 @@ def _ask_python(builder: Builder) -> tuple[Python, str]:
     return python, facts["version"]
 
 
+def _likely_python(row: Row) -> Python:
+    """Guess the base's Python. A wrong guess costs a download at most, as each file is chosen again from the facts."""
+    minor = int(compat.major_minor(str(row.python)).partition(".")[2])
+    return Python(minor, "", LIKELY_GLIBC, row.target.architecture.uname)
+
+
 def _layer_starter(
     builder: Builder,
     store: ContentStore,
-    python: Python,
+    groups: Sequence[Group],
     destination: Destination | None,
     for_other_pythons: Collection[Pin],
     phases: Phases,
     stack: ExitStack,
-) -> Callable[[Group], "Future[WheelLayer]"]:
-    """Return a function that starts to make a group's layer in the background."""
+) -> Callable[[Python, Group], "Future[WheelLayer]"]:
+    """Return a function that starts to make a group's layer in the background.
+
+    The large wheels start at once, for the likely Python, so that they download while buildx pulls the base.
+    """
     workspace, step = builder.workspace, builder.step
     write_file(workspace.folder / "ca.pem", workspace.network.ca_bundle)
     downloader = stack.enter_context(closing(Downloader(workspace.network, workspace.folder / "ca.pem")))
-    background = stack.enter_context(closing(Background(WORKERS)))
+    early, background = (stack.enter_context(closing(Background(WORKERS))) for _ in range(2))
 
     def advance(pin: Pin, size: int) -> None:
         background.raise_if_cancelled()
         if size:
             phases.downloaded(pin, size)
 
-    layers = WheelLayers(store, downloader, python, advance, for_other_pythons)
+    layers = WheelLayers(store, downloader, advance, for_other_pythons)
+    for group in groups:
+        if group.is_large and group.pins:
+            early.submit(partial(layers.make, group, _likely_python(workspace.spec.row)))
 
-    def make(group: Group) -> WheelLayer:
-        made = layers.make(group)
+    def make(python: Python, group: Group) -> WheelLayer:
+        made = layers.make(group, python)
         step.log(f"{' '.join(group.labels)}: {'cached' if made.was_cached else 'made'} {made.layer.digest}")
         if destination:
             destination.send_early(made.layer)
         return made
 
-    return lambda group: background.submit(partial(make, group))
+    return lambda python, group: background.submit(partial(make, python, group))
 
 
 def _with_published_packages(builder: Builder, store: ContentStore, destination: Destination) -> Builder:
@@ -220,16 +237,14 @@ def _build_stage(builder: Builder, stage: str) -> str:
     return read_config(builder.engine, name).reference
 
 
-def _load_early(
-    builder: Builder, loader: Loader, image: Image, making: Sequence["Future[WheelLayer]"], created: str
-) -> None:
-    """Load the image as it grows. The engine unpacks one layer at a time, which takes longest of all."""
+def _growing(
+    image: Image, name: str, making: Sequence["Future[WheelLayer]"], created: str
+) -> Iterator[tuple[Image, str]]:
+    """Yield the image, with a name, each time that it gains a layer. Unpacking takes longest, so it starts early."""
     for future in making:
         step, layer = _named(future.result())
         image = image.append(step, created, layer)
-        if loader.missing_layers(image):
-            loader.load(image, f"{builder.workspace.spec.local_name}-{len(image.layers)}")
-            builder.step.log(f"{layer.digest}: loaded")
+        yield image, f"{name}-{len(image.layers)}"
 
 
 def _resolve_overlaps(

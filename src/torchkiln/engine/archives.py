@@ -9,7 +9,8 @@ import posixpath
 import shutil
 import tarfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -18,6 +19,7 @@ from typing import IO, Any
 from docker.errors import NotFound
 from zlib_ng import gzip_ng
 
+from torchkiln.background import Background, Cancelled
 from torchkiln.engine.client import Engine, engine_errors, error_in_event
 from torchkiln.engine.disk import free_bytes
 from torchkiln.engine.images import find_id, read_config, read_size, remove_names
@@ -95,6 +97,28 @@ class Loader:
 
     def load(self, image: Image, name: str) -> None:
         """Give the engine the image under this name. `export_image` can then answer from the store."""
+        self._load(image, name, self.missing_layers(image))
+
+    def load_growing(self, images: Iterable[tuple[Image, str]]) -> None:
+        """Load named images, each of which extends the one before. Those that the engine has already are skipped.
+
+        An engine stores a whole archive before it unpacks any of it. So each archive is sent while the one before is
+        unpacked, and only its end is held back until then.
+        """
+        below: Future[None] | None = None
+        height = 0  # the number of layers that the engine has once `below` is done
+        with closing(Background(2)) as senders:
+            for image, name in images:
+                missing = self.missing_layers(image)
+                if added := [layer for layer in image.layers[height:] if layer in missing]:
+                    sending = senders.submit(partial(self._load, image, name, added, below))
+                    if below:
+                        below.result()
+                    below, height = sending, len(image.layers)
+            if below:
+                below.result()
+
+    def _load(self, image: Image, name: str, missing: Sequence[Layer], below: "Future[None] | None" = None) -> None:
         layers = list(map(self._as_sent, image.layers))
         sent = image
         if layers != list(image.layers):
@@ -103,15 +127,14 @@ class Loader:
             sent = Image.create(self._store, image.config_blob, layers, image.manifest.media_type)
         self._store.put_blob(sent.config_blob)
         self._store.put_blob(sent.manifest.body)
-        missing = self.missing_layers(image)
         try:
-            _load_archive(self._engine, self._archive(sent, name, missing))
+            _load_archive(self._engine, self._archive(sent, name, missing, below))
         except MachineError:
             if len(missing) == len(image.layers):
                 raise
             # Another run may have removed the image that had the other layers.
             stored = [layer for layer in image.layers if self._store.has_blob(layer.digest)]
-            _load_archive(self._engine, self._archive(sent, name, stored))
+            _load_archive(self._engine, self._archive(sent, name, stored, below))
         if find_id(self._engine, name) not in sent.manifest.image_ids:
             raise MachineError(f"The engine has another image under {name} than it was given.", "Run again.")
         self._stacks.append(tuple(layer.diff_id for layer in layers))
@@ -128,12 +151,14 @@ class Loader:
     def _has_blob(self, layer: Layer) -> bool:
         return layer.digest in self._blobs or f"{layer.compression} of {layer.diff_id}" in self._blobs
 
-    def _archive(self, image: Image, name: str, layers: Sequence[Layer]) -> Iterator[bytes]:
+    def _archive(
+        self, image: Image, name: str, layers: Sequence[Layer], below: "Future[None] | None"
+    ) -> Iterator[bytes]:
         members = []
         for layer in {layer.digest: layer for layer in layers}.values():
             sent = self._as_sent(layer)
             members.append(_tar_member(blob_path(sent.digest), sent.size, self._read(layer, inflate=sent != layer)))
-        return _archive(image, name, members)
+        return _archive(image, name, [*members, _wait_for(below)])
 
     def _read(self, layer: Layer, *, inflate: bool) -> Iterator[bytes]:
         path = self._store.path(layer.digest)
@@ -141,6 +166,13 @@ class Loader:
             while chunk := file.read(CHUNK):
                 self._raise_if_cancelled()
                 yield chunk
+
+
+def _wait_for(load: "Future[None] | None") -> Iterator[bytes]:
+    """Pause an archive until another load is done, and break it off if that one failed."""
+    if load and load.exception():
+        raise Cancelled
+    yield from ()
 
 
 def export_image(engine: Engine, store: ContentStore, image_id: str, known: KnownLayers) -> Image:

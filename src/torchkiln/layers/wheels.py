@@ -49,13 +49,12 @@ class WheelLayer:
 
 
 class WheelLayers:
-    """Makes layers for one Python. `make` may run in several threads at once."""
+    """Makes layers for one build. `make` may run in several threads at once."""
 
     def __init__(
         self,
         store: ContentStore,
         downloader: Downloader,
-        python: Python,
         advance: Callable[[Pin, int], None],
         for_other_pythons: Collection[Pin] = (),
     ) -> None:
@@ -64,49 +63,47 @@ class WheelLayers:
         A large wheel is removed once it is a layer, unless it is one of `for_other_pythons` and suits any Python.
         """
         self._for_other_pythons = {pin.requirement for pin in for_other_pythons}
-        self._store, self._downloader, self._python, self._advance = store, downloader, python, advance
-        self._links: dict[Pin, Link] = {}
+        self._store, self._downloader, self._advance = store, downloader, advance
+        self._links: dict[tuple[Pin, Python], Link] = {}
+        self._written: set[str] = set()  # the diff ids of the layers that this build did not find in the store
 
-    def make(self, group: Group) -> WheelLayer:
+    def make(self, group: Group, python: Python) -> WheelLayer:
         store, labels = self._store, group.labels
-        filenames = {pin: self._filename(pin) for pin in group.pins}
+        filenames = {pin: self._filename(pin, python) for pin in group.pins}
         wheels = {pin: name for pin, name in filenames.items() if name.endswith(".whl")}
         contents = [[pin.with_hashes, name] for pin, name in wheels.items()]
-        key = [code_id(), self._python.version, contents, group.compiled and group.compiled.digest, group.left_out]
+        key = [code_id(), python.version, contents, group.compiled and group.compiled.digest, group.left_out]
         with locked(key):
             note = store.get_note(key, labels) or {"layers": [None]}
             layers = [store.find_layer(diff_id, labels) for diff_id in note["layers"]]
-            was_cached = all(layers)
-            if not was_cached:
-                made, checksums = self._write(group, wheels)
+            if not all(layers):
+                made, checksums = self._write(group, wheels, python)
+                self._written.add(made[0].diff_id)
                 layers, note = [*made], {"layers": [layer.diff_id for layer in made], "checksums": checksums}
                 store.put_note(key, note, labels)
         layer, sources, listing = filter(None, layers)
         for pin in group.pins:
-            store.put_note(_last_layer_key(pin, self._python.version, self._python.machine), layer.diff_id, labels)
+            store.put_note(_last_layer_key(pin, python.version, python.machine), layer.diff_id, labels)
             self._advance(pin, pin.size)
         sdists = tuple(pin for pin in group.pins if pin not in wheels)
-        return WheelLayer(group, layer, sources, listing, note["checksums"], sdists, was_cached)
+        return WheelLayer(group, layer, sources, listing, note["checksums"], sdists, layer.diff_id not in self._written)
 
-    def _filename(self, pin: Pin) -> str:
+    def _filename(self, pin: Pin, python: Python) -> str:
         """Return the name of the pin's best file. It is noted apart, so that bases with one file share its layer."""
-        if name := self._store.get_note(self._filename_key(pin), [label_of(pin)]):
+        if name := self._store.get_note(_filename_key(pin, python), [label_of(pin)]):
             return str(name)
-        name = self._link(pin).filename
-        if name.endswith(".whl") and not wheel_rank(name, pin, self._python):
+        name = self._link(pin, python).filename
+        if name.endswith(".whl") and not wheel_rank(name, pin, python):
             raise NotDownloaded(f"the wheel at the URL of {pin.name} does not suit the base")
-        self._store.put_note(self._filename_key(pin), name, [label_of(pin)])
+        self._store.put_note(_filename_key(pin, python), name, [label_of(pin)])
         return name
 
-    def _filename_key(self, pin: Pin) -> object:
-        return ["filename", code_id(), pin.with_hashes, asdict(self._python)]
+    def _link(self, pin: Pin, python: Python) -> Link:
+        if (pin, python) not in self._links:
+            self._links[pin, python] = self._downloader.find(pin, python)
+        return self._links[pin, python]
 
-    def _link(self, pin: Pin) -> Link:
-        if pin not in self._links:
-            self._links[pin] = self._downloader.find(pin, self._python)
-        return self._links[pin]
-
-    def _write(self, group: Group, wheels: dict[Pin, str]) -> tuple[list[Layer], Checksums]:
+    def _write(self, group: Group, wheels: dict[Pin, str], python: Python) -> tuple[list[Layer], Checksums]:
         """Return the group's layer, sources and listing, and the checksums of its wheels' files."""
 
         def raise_if_cancelled() -> None:
@@ -114,18 +111,18 @@ class WheelLayers:
                 self._advance(pin, 0)
 
         packages: dict[str, list[File]] = {}
-        python, left_out = self._python.version, set(group.left_out)
+        left_out = set(group.left_out)
         with ExitStack() as stack:
             for pin, filename in wheels.items():
                 is_needed_again = pin.requirement in self._for_other_pythons and "py3-none-" in filename
-                wheel = self._open(stack, pin, filename, keep=is_needed_again or not group.is_large)
+                wheel = self._open(stack, pin, filename, python, keep=is_needed_again or not group.is_large)
                 url = pin.version if "://" in pin.version else None
-                packages[pin.name] = installed_files(wheel, filename, python, url)
+                packages[pin.name] = installed_files(wheel, filename, python.version, url)
             if group.compiled:
                 wheel = stack.enter_context(group.compiled.path.open("rb"))
-                packages[group.compiled.name] = installed_files(wheel, group.compiled.filename, python)
+                packages[group.compiled.name] = installed_files(wheel, group.compiled.filename, python.version)
             files = [file for each in packages.values() for file in each if file.path not in left_out]
-            site = f"{site_packages(python)}/"
+            site = f"{site_packages(python.version)}/"
             sources = [file for file in files if file.path.startswith(site) and file.path.endswith(".py")]
             layers = [
                 self._store.put_layer(partial(write_tar, each, raise_if_cancelled=raise_if_cancelled), group.labels)
@@ -135,16 +132,16 @@ class WheelLayers:
                 Path(wheel.name).unlink()
         return layers, {name: checksums_of(each) for name, each in packages.items()}
 
-    def _open(self, stack: ExitStack, pin: Pin, filename: str, *, keep: bool) -> BinaryIO:
+    def _open(self, stack: ExitStack, pin: Pin, filename: str, python: Python, *, keep: bool) -> BinaryIO:
         """Open a wheel, after downloading it if the store lacks it. With `keep`, it becomes a blob of the store."""
         store, key, labels = self._store, ["wheel", pin.with_hashes, filename], [label_of(pin)]
         with ExitStack() as lock:
             lock.enter_context(locked(key))  # another run may have this wheel in another group
             stored = store.get_note(key, labels)
             if not (stored and store.has_blob(stored, labels)):
-                link, path = self._link(pin), store.download_path(key, labels)
+                link, path = self._link(pin, python), store.download_path(key, labels)
                 if link.filename != filename:
-                    store.put_note(self._filename_key(pin), None)
+                    store.put_note(_filename_key(pin, python), None)
                     raise NotDownloaded(f"the index no longer has the file of {pin.name} that it had")
                 stored = self._downloader.download(link, pin, path, partial(self._advance, pin))
                 if not keep:
@@ -196,6 +193,10 @@ def _listing(files: Sequence[File], site: str) -> Iterator[File]:
             yield file
         elif FINISH_LISTS.fullmatch(name):
             yield File(file.path, None if file.content is None else b"")
+
+
+def _filename_key(pin: Pin, python: Python) -> object:
+    return ["filename", code_id(), pin.with_hashes, asdict(python)]
 
 
 def _last_layer_key(pin: Pin, python: str, machine: str) -> object:

@@ -71,8 +71,8 @@ def index(monkeypatch):
 def make(index, *pins, python=BOOKWORM, image="image", is_large=False, for_other_pythons=()):
     network = Network(index=f"{index.url}/simple", extra_indexes=(f"{index.url}/empty",))
     with closing(Downloader(network, store_folder())) as downloader:
-        layers = WheelLayers(ContentStore(image), downloader, python, lambda *_: None, for_other_pythons)
-        return layers.make(Group(pins, is_large))
+        layers = WheelLayers(ContentStore(image), downloader, lambda *_: None, for_other_pythons)
+        return layers.make(Group(pins, is_large), python)
 
 
 def text_of(made, name):
@@ -92,6 +92,17 @@ def test_the_wheel_is_the_best_that_the_base_takes_and_the_lock_has(index):
         made = make(index, pin, python=replace(BOOKWORM, glibc_minor=glibc))
         assert tag.encode() in text_of(made, "a-1.0.dist-info/WHEEL")
     assert make(index, pin, python=replace(BOOKWORM, glibc_minor=39)).was_cached
+
+
+@pytest.mark.parametrize(("glibc", "tag", "downloads"), [(35, "manylinux_2_34", 1), (31, "manylinux2014", 2)])
+def test_a_layer_for_a_guessed_python_is_used_only_if_the_base_takes_the_same_file(index, glibc, tag, downloads):
+    group = Group((index.pin("a", "cp310-cp310-manylinux2014_x86_64", "cp310-cp310-manylinux_2_34_x86_64"),), True)
+    with closing(Downloader(Network(index=f"{index.url}/simple"), store_folder())) as downloader:
+        layers = WheelLayers(ContentStore("image"), downloader, lambda *_: None)
+        layers.make(group, BOOKWORM)
+        made = layers.make(group, replace(BOOKWORM, glibc_minor=glibc))
+    assert tag.encode() in text_of(made, "a-1.0.dist-info/WHEEL")
+    assert len(index.ranges) == downloads and not made.was_cached
 
 
 def test_an_sdist_is_left_to_the_builder_and_so_is_a_pin_with_no_file(index):
@@ -243,8 +254,8 @@ def test_the_disk_estimate_counts_a_wheel_again_for_another_python_or_cpu(index)
     pin = index.pin("large")
     network = Network(index=f"{index.url}/simple")
     with closing(Downloader(network, store_folder())) as downloader:
-        layers = WheelLayers(ContentStore("image"), downloader, BOOKWORM, lambda *_: None)
-        layers.make(Group((pin,), is_large=True))
+        layers = WheelLayers(ContentStore("image"), downloader, lambda *_: None)
+        layers.make(Group((pin,), is_large=True), BOOKWORM)
 
     def estimate(python, architecture):
         row = SimpleNamespace(python=python, target=SimpleNamespace(architecture=architecture))
