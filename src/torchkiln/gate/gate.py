@@ -207,7 +207,7 @@ class _Gate:
             step.summary = summary_of(tried.trials, on_gpu=self.launcher.gpus is not None)
             self._judge(tried.findings, tried.output)
         if passed := [each.name for each in tried.trials if each.result == "passed"]:
-            where = "Passed" if self.launcher.gpus else "Passed with the CPU's code in place of CUDA's"
+            where = "Passed" if self.launcher.gpus else "Passed on the CPU, which does not test their CUDA code"
             self.progress.note(f"{where}: {', '.join(passed)}.")
 
     def compile(self) -> None:

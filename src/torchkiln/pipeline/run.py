@@ -275,7 +275,7 @@ def _check_plan(work: Work, seen: Observation, plan: Plan, checkout: Checkout, c
         say(f"Left on its earlier image, as a release tag never moves: {', '.join(released)}.")
     if changes and (kept or plan.action != "nothing"):
         staying = f" Left as it was: {', '.join(kept)}." if kept else ""
-        work.progress.warn(f"The checkout is not commit {checkout.commit[:7]}: {changes}.{staying}")
+        work.progress.warn(f"The checkout differs from commit {checkout.commit[:7]}: {changes}.{staying}")
 
 
 def _cpu_suffices(work: Work, seen: Observation) -> bool:

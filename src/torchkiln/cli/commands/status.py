@@ -15,7 +15,7 @@ from torchkiln.row import Row
 from torchkiln.target import AMD64
 from torchkiln.wording import size_text
 
-FACTS = ("Size", "Tested on", "When", "GPUs", "Driver")
+FACTS = ("Size", "Tested on", "When", "Built for", "Driver")
 # One well-known card for each generation: first those of servers, then the GeForce cards.
 GENERATIONS = (
     *("K80", "M60", "P100", "V100", "T4", "A100", "L4", "H100", "GH200", "B200", "DGX Spark"),

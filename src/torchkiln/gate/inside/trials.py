@@ -213,7 +213,7 @@ def collectives(device: str) -> None:
 
 def triton_operator(device: str) -> None:
     if not is_installed("torch._native") or not is_installed("triton"):
-        raise Skip("this torch has none")
+        raise Skip("this torch has no operator that uses Triton")
     before = triton_kernels()
     compare(torch.bmm, device, torch.randn(4, 64, 1), torch.randn(4, 1, 32))  # as in a rotary embedding
     if triton_kernels() == before:
