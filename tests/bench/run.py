@@ -244,8 +244,11 @@ def keep_registry(registry, kept):
     subprocess.run(["cp", "--archive", "--link", "--no-clobber", f"{source}/.", target], check=False)
 
 
-def measure_times(folder, store, kept, with_use):
-    """One repeat. The first leaves in the registry `kept` what a cold run publishes, and the images to pull."""
+def measure_times(folder, store, kept, is_first, with_use):
+    """One repeat. The first leaves in the registry `kept` what a cold run publishes, and the images to pull.
+
+    Two times that are in no ratio are taken only in the first: to compress as zstd, and to unpack plain tars.
+    """
     costs, ours, zstd, plain = {}, *(f"{kept['SANDBOX_REGISTRY']}/{name}" for name in ("torchkiln", "zstd", "baseline"))
     with machine(folder, 5240, store) as (project, registry):
         project.docker("pull", BASE)
@@ -262,11 +265,12 @@ def measure_times(folder, store, kept, with_use):
             project.docker("pull", f"{plain}:row")
             measure_use(project, local_image(project), f"{plain}:row")
             project.docker("rmi", f"{plain}:row")
-        published = project.env["TORCHKILN_REPOSITORY"]
-        project.env["TORCHKILN_REPOSITORY"] = f"{registry['SANDBOX_REGISTRY']}/zstd"
-        costs["zstd"] = torchkiln(project, registry, "zstd")
-        keep_registry(registry, kept)
-        project.env["TORCHKILN_REPOSITORY"] = published
+        if is_first:
+            published = project.env["TORCHKILN_REPOSITORY"]
+            project.env["TORCHKILN_REPOSITORY"] = f"{registry['SANDBOX_REGISTRY']}/zstd"
+            costs["zstd"] = torchkiln(project, registry, "zstd")
+            keep_registry(registry, kept)
+            project.env["TORCHKILN_REPOSITORY"] = published
         costs["package"] = torchkiln(project, registry, "package")
         costs["2.0.1"] = torchkiln(project, registry, "2.0.1")
         for _ in range(2):
@@ -278,19 +282,22 @@ def measure_times(folder, store, kept, with_use):
     costs["pull zstd"] = first_convolution(folder, store, zstd)
     costs["pull plain"] = first_convolution(folder, store, plain)
     costs["pull with pigz"] = first_convolution(folder, store, plain, pigz=True)
-    costs["plain tars"] = unpack_plain_tars(folder, store, ours)
+    if is_first:
+        costs["plain tars"] = unpack_plain_tars(folder, store, ours)
     times = ", ".join(f"{case} {spent.seconds:.1f} s" for case, spent in costs.items() if spent.seconds)
     print(f"This repeat: {times}", file=sys.stderr, flush=True)
     return costs
 
 
+def median_cost(costs):
+    return Cost(statistics.median(each.seconds for each in costs), max(each.uploaded for each in costs))
+
+
 def measure_store(folder, store, options):
     with sandbox(5244) as kept:
-        runs = [measure_times(folder, store, kept, n == 0 and not options.times_only) for n in range(options.repeats)]
-        costs = {
-            case: Cost(statistics.median(run[case].seconds for run in runs), max(run[case].uploaded for run in runs))
-            for case in runs[0]
-        }
+        runs = [measure_times(folder, store, kept, True, not options.times_only)]
+        runs += [measure_times(folder, store, kept, False, False) for _ in range(options.repeats - 1)]
+        costs = {case: median_cost([run[case] for run in runs if case in run]) for case in runs[0]}
         report_speed("Pull to first convolution, zstd", costs["pull zstd"], costs["pull plain"], 2)
         report_bytes("Size, zstd", costs["pull zstd"], costs["pull plain"].uploaded, 0.8)
         report_speed("The same, with pigz beside the engine", costs["pull zstd"], costs["pull with pigz"])
