@@ -36,6 +36,7 @@ from torchkiln.layers.python import Python
 from torchkiln.layers.wheel import UnreadableWheel, site_packages
 from torchkiln.layers.wheels import WheelLayer, WheelLayers, write_sdists
 from torchkiln.lock.file import Pin
+from torchkiln.lock.uv import GLIBCS
 from torchkiln.oci.deflate import Gzip
 from torchkiln.oci.model import Image, Layer
 from torchkiln.oci.store import ContentStore
@@ -45,7 +46,6 @@ from torchkiln.settings import engine_makes_layers
 from torchkiln.wording import count, quoted
 
 WORKERS = 6
-LIKELY_GLIBC = 36  # the minor version, as in the default base
 # These words start the entries of the image's history for the layers that torchkiln appends.
 WHEELS, BYTECODE, SDISTS, FINISH = "WHEELS", "BYTECODE", "SDISTS", "FINISH"
 
@@ -167,7 +167,8 @@ def _ask_python(builder: Builder) -> tuple[Python, str]:
 def _likely_python(row: Row) -> Python:
     """Guess the base's Python. A wrong guess costs a download at most, as each file is chosen again from the facts."""
     minor = int(compat.major_minor(str(row.python)).partition(".")[2])
-    return Python(minor, "", LIKELY_GLIBC, row.target.architecture.uname)
+    _, default_base_glibc = GLIBCS
+    return Python(minor, "", int(default_base_glibc.removeprefix("2_")), row.target.architecture.uname)
 
 
 def _layer_starter(
@@ -194,9 +195,10 @@ def _layer_starter(
             phases.downloaded(pin, size)
 
     layers = WheelLayers(store, downloader, advance, for_other_pythons)
+    likely_python = _likely_python(workspace.spec.row)
     for group in groups:
         if group.is_large and group.pins:
-            early.submit(partial(layers.make, group, _likely_python(workspace.spec.row)))
+            early.submit(partial(layers.make, group, likely_python))
 
     def make(python: Python, group: Group) -> WheelLayer:
         made = layers.make(group, python)
