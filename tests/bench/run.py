@@ -158,15 +158,22 @@ def edit_source(project):
     project.write("app.Dockerfile", f"FROM torchkiln\n{peers.APPLICATION}")
 
 
+def cost_of_edits(project, publish):
+    """Return the median of three edits. A first one, which adds the application, is not counted."""
+    costs = []
+    for _ in range(4):
+        edit_source(project)
+        costs.append(publish())
+    return median_cost(costs[1:])
+
+
 def measure_plain(project, registry):
     """Leave the image of `RUN pip install` under the tag `baseline:row`."""
     tag, dockerfile = f"{registry['SANDBOX_REGISTRY']}/baseline", peers.plain_dockerfile(locked_pins(project))
     costs = {"baseline": cost(registry, partial(peers.build_and_push, project, dockerfile, f"{tag}:row"))}
     costs["pip layer"] = Cost(0, registry_get(tag, "manifests/row").json()["layers"][-1]["size"])
-    for _ in range(2):
-        edit_source(project)
-        build = partial(peers.build_and_push, project, dockerfile + peers.APPLICATION, f"{tag}:app")
-        costs["plain edit"] = cost(registry, build)
+    build = partial(peers.build_and_push, project, dockerfile + peers.APPLICATION, f"{tag}:app")
+    costs["plain edit"] = cost_of_edits(project, partial(cost, registry, build))
     return costs
 
 
@@ -273,9 +280,7 @@ def measure_times(folder, store, kept, is_first, with_use):
             project.env["TORCHKILN_REPOSITORY"] = published
         costs["package"] = torchkiln(project, registry, "package")
         costs["2.0.1"] = torchkiln(project, registry, "2.0.1")
-        for _ in range(2):
-            edit_source(project)
-            costs["edit"] = torchkiln(project, registry, "application")
+        costs["edit"] = cost_of_edits(project, partial(torchkiln, project, registry, "application"))
     with machine(folder, 5240, store, kept) as (project, registry):
         costs["nothing"] = cost(registry, lambda: project.run("push-all", "--locked").expect(0))
         assert project.docker("images", "--quiet") == "", "the fresh machine pulled or built something"

@@ -1,21 +1,23 @@
 """Copies the few layers that a build has changed out of the classic image store, without `docker save`.
 
 `docker save` writes out every layer before it sends the first. `docker push` starts with the top ones. So the engine
-pushes to a receiver on loopback, and the push is stopped once those have arrived.
+pushes to a receiver on loopback, and the push is stopped once those have arrived. The engine compresses five layers at
+a time, so the receiver pauses the uploads of layers that it has already.
 """
 
+import hashlib
 import json
 import re
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import datetime, timezone
-from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from subprocess import DEVNULL
-from typing import Any
+from typing import IO, Any
 from urllib.parse import parse_qs, urlsplit
 
 from zlib_ng import gzip_ng
@@ -24,7 +26,6 @@ from torchkiln.engine.archives import KnownLayers, Loader
 from torchkiln.engine.client import Engine, engine_errors
 from torchkiln.engine.images import remove_if_unnamed, remove_names
 from torchkiln.files import as_file
-from torchkiln.oci.deflate import Gzip
 from torchkiln.oci.manifest import DOCKER_MANIFEST
 from torchkiln.oci.model import HISTORY_COMMENT, Image, Layer
 from torchkiln.oci.store import ContentStore
@@ -35,6 +36,7 @@ MAKES_NO_LAYER = re.compile(
     r"(.*#\(nop\) +)?(ARG|CMD|ENTRYPOINT|ENV|EXPOSE|HEALTHCHECK|LABEL|MAINTAINER|ONBUILD|SHELL|STOPSIGNAL|USER|VOLUME)"
 )
 POLL_SECONDS = 0.02
+START_BYTES = 1 << 16  # enough to get past the folders with which many layers start
 TLS_GREETING = b"\x16"
 
 
@@ -138,9 +140,60 @@ class _Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Request)
         self.store, self.layers = store, layers
         self.committed: set[str] = set()
+        stored = [layer for layer in layers.values() if layer and store.has_blob(layer.digest)]
+        self._stored_starts = {_start_of(store, layer) for layer in stored}
+        self._new_uploads, self._changed = 0, threading.Condition()
 
     def handle_error(self, *_: object) -> None:
         """Ignore an upload that broke off. If it was needed, `docker save` takes over."""
+
+    def receive(self, upload: Iterable[bytes]) -> None:
+        """Store an upload if it is a missing layer. One that starts like a stored layer waits for all others."""
+        with self.store.writing() as file:
+            packed = hashlib.sha256()
+
+            def saved() -> Iterator[bytes]:
+                for chunk in upload:
+                    file.write(chunk)
+                    packed.update(chunk)
+                    yield chunk
+
+            diff_id, unpacked = self._read_tar(gzip_ng.open(as_file(saved())))  # type: ignore[no-untyped-call]
+            if diff_id in self.layers and not self.layers[diff_id]:
+                layer = Layer(diff_id, f"sha256:{packed.hexdigest()}", file.tell(), unpacked)
+                self.store.keep(file, layer.digest)
+                self.store.note_layer(layer)
+                self.layers[diff_id] = layer
+
+    def _read_tar(self, tar: IO[bytes]) -> tuple[str, int]:
+        """Return the tar's diff id and size."""
+        chunk, plain, size = tar.read(START_BYTES), hashlib.sha256(), 0
+        looks_stored = chunk in self._stored_starts
+        with nullcontext() if looks_stored else self._new_upload():
+            while chunk:
+                plain.update(chunk)
+                size += len(chunk)
+                with self._changed:
+                    self._changed.wait_for(lambda: not (looks_stored and self._new_uploads))
+                chunk = tar.read(START_BYTES)
+        return f"sha256:{plain.hexdigest()}", size
+
+    @contextmanager
+    def _new_upload(self) -> Iterator[None]:
+        with self._changed:
+            self._new_uploads += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._new_uploads -= 1
+                self._changed.notify_all()
+
+
+def _start_of(store: ContentStore, layer: Layer) -> bytes:
+    """Return the first bytes of a stored layer's tar."""
+    with gzip_ng.open(store.path(layer.digest)) as tar:  # type: ignore[no-untyped-call]
+        return bytes(tar.read(START_BYTES))
 
 
 class _Request(BaseHTTPRequestHandler):
@@ -163,10 +216,7 @@ class _Request(BaseHTTPRequestHandler):
         self._reply(202)
 
     def do_PATCH(self) -> None:
-        tar = gzip_ng.open(as_file(self._chunks()))  # type: ignore[no-untyped-call]
-        layer = self.server.store.put_layer(partial(Gzip.compress_file, source=tar))
-        if layer.diff_id in self.server.layers:
-            self.server.layers[layer.diff_id] = layer
+        self.server.receive(self._chunks())
         self._reply(202)
 
     def do_PUT(self) -> None:
