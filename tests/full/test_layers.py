@@ -193,12 +193,14 @@ def test_a_full_disk_during_a_download_leaves_the_next_run_correct(project, repo
     (state := tmp_path / "small").mkdir()
     script = """
         mount -t tmpfs -o size=600m none "$TORCHKILN_STATE"
-        DOUBLE_HOOKS='{"after:prepare": "cd $TORCHKILN_STATE; head -c 10m /dev/zero >a; cat /dev/zero >b; rm a"}' "$@"
+        export FILL='cd $TORCHKILN_STATE; head -c 10m /dev/zero >a; cat /dev/zero >b 2>/dev/null; rm a'
+        DOUBLE_HOOKS='{"after:prepare": "eval $FILL"}' "$@"
         echo "first: $?" && rm "$TORCHKILN_STATE/b" && "$@" && "$1" "$2" clean --file=versions.toml
     """
     command = ["unshare", "--mount", "sh", "-c", script, "-", sys.executable, ROOT / "tests/support/doubled.py"]
     ran = project.call(*command, "push-all", TORCHKILN_STATE=str(state)).expect(0)
-    assert "first: 3" in ran.out and "No space left" in ran.err and "builder installs" not in ran.out
+    assert "first: 3" in ran.out and "builder installs" not in ran.out, ran.text
+    assert "No space left" in ran.err or "A disk may be full" in ran.err, ran.text  # the download or buildx is first
     noise = project.docker("run", "--rm", f"{repository}:one", "sha256sum", f"/opt/torchkiln/{SITE}/noise")
     assert noise.split()[0] == hashlib.sha256(NOISE).hexdigest()
     project.docker("rmi", f"{repository}:one")

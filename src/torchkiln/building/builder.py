@@ -274,6 +274,9 @@ def _secrets(network: Network) -> dict[str, str]:
 def _failure(spec: BuildSpec, step: str, output: str) -> KilnError | Transient:
     flat = " ".join(output.split())
     ours = step.startswith("[torchkiln-")
+    if "error from receiver" in flat and "] RUN " not in step:  # buildx may drop the cause
+        advice = f"Check the free space in {state_dir()} and on the engine. `torchkiln clean` frees some of both."
+        return MachineError("buildx could not write the build's files. A disk may be full.", advice, output=output)
     if is_disk_full(flat):
         return MachineError("The engine's disk is full.", "Run `torchkiln clean`, or use --prune.", output=output)
     if (
